@@ -19,41 +19,25 @@ cpp = meson.get_compiler('cpp')
 public_include = include_directories('include')
 private_include = include_directories('.', 'include')
 
-openmp = dependency('openmp', language: 'cpp')
+# Not dependency('openmp'), which rejects every compiler whose OpenMP is newer than Meson.
+openmp = declare_dependency(compile_args: '-fopenmp', link_args: '-fopenmp')
+if not cpp.has_function('omp_get_max_threads', prefix: '#include <omp.h>', dependencies: openmp)
+  error('This compiler has no OpenMP. For Clang, install libomp-dev.')
+endif
 threads = dependency('threads')
 # Highway is used header-only, with a kernel table of our own.
 highway = dependency('libhwy').partial_dependency(compile_args: true, includes: true)
 
-# OpenBLAS is linked privately, from the archive of its OpenMP build. The build that pkg-config
-# finds on Debian has a thread pool of its own, with a process-wide setting.
-openblas_archive = get_option('openblas_archive')
-openblas_include = get_option('openblas_include')
-if openblas_archive == ''
-  multiarch = run_command(cpp.cmd_array(), '-print-multiarch', check: false).stdout().strip()
-  openblas_archive = '/usr/lib' / multiarch / 'openblas-openmp/libopenblas.a'
-  openblas_include = '/usr/include' / multiarch / 'openblas-openmp'
-endif
-if not fs.is_file(openblas_archive)
-  error(
-    openblas_archive + ' is missing. Install libopenblas-openmp-dev, or point -Dopenblas_archive',
-    'and -Dopenblas_include at a static OpenBLAS built with USE_OPENMP=1.',
-  )
-endif
-openblas = declare_dependency(
-  compile_args: openblas_include == '' ? [] : ['-isystem', openblas_include],
-  link_args: [openblas_archive, '-lm'],
-  dependencies: [openmp, threads],
-)
-
 subdir('kernels/cpu')  # simd_objects, simd_defines
 subdir('src')  # host_sources
+subdir('src/cpu')  # blas_sources, blas_dependencies
 subdir('capi')  # capi_sources
 subdir('kernels/cuda')  # cuda_kernel_sources
 subdir('src/cuda')  # cuda_host_sources
 subdir('kernels/cuda/nvcc')  # with_cuda, cuda_sources, cuda_dependencies
 
-# All of the library but its CUDA backend.
-core_dependencies = [openblas, openmp, threads]
+# All of the library but OpenBLAS and the CUDA backend.
+core_dependencies = [openmp, threads, cpp.find_library('dl', required: false)]
 core = static_library(
   'core',
   capi_sources + host_sources,
@@ -67,10 +51,10 @@ core_objects = [core.extract_all_objects(recursive: true)]
 
 nativeops = library(
   'nativeops',
-  cuda_sources,
+  blas_sources + cuda_sources,
   objects: core_objects,
   include_directories: private_include,
-  dependencies: core_dependencies + cuda_dependencies,
+  dependencies: core_dependencies + blas_dependencies + cuda_dependencies,
   gnu_symbol_visibility: 'inlineshidden',
   link_args: private_link_args,
   link_depends: export_map,
@@ -85,8 +69,25 @@ install_headers('include/nativeops/nativeops.h', subdir: 'nativeops')
 import('pkgconfig').generate(
   nativeops,
   description: 'LSTM and automaton kernels for the CPU and CUDA',
-  libraries_private: ['-lstdc++'],
+  libraries_private: static_link_args,
 )
+
+# Meson's own CMake module needs CMake, which a build of the library does not.
+foreach name : ['nativeops-config.cmake', 'nativeops-config-version.cmake']
+  configure_file(
+    input: 'capi' / name + '.in',
+    output: name,
+    configuration: {
+      'VERSION': meson.project_version(),
+      'LIBDIR': get_option('prefix') / get_option('libdir'),
+      'INCLUDEDIR': get_option('prefix') / get_option('includedir'),
+      'STATIC_LIBRARIES': ';'.join(static_link_args + cuda_link_args),
+    },
+    format: 'cmake@',
+    install_dir: get_option('libdir') / 'cmake/nativeops',
+    install_tag: 'devel',
+  )
+endforeach
 
 foreach folder : ['examples', 'bench', 'tests']
   if not get_option(folder).disabled()

@@ -1,4 +1,8 @@
-google_benchmark = dependency('benchmark', required: get_option('bench'))
+wanted = get_option('bench').require(
+  without_openblas == '',
+  error_message: 'the baselines need OpenBLAS, but ' + without_openblas,
+)
+google_benchmark = dependency('benchmark', required: wanted)
 if not google_benchmark.found()
   subdir_done()
 endif

@@ -11,8 +11,8 @@ enum class ScoreKind : int32_t { kCost, kLogProb, kLogits };
 // The values of NOPS_SEQUENCE_*.
 enum SequenceStatus : int32_t { kOk = 0, kNoPath = 1, kNotFinite = 2, kBadIndex = 3 };
 
-// A cost, weight or total beyond this counts as infinite: no path above, not finite below. Its
-// base-2 exponent is below 2^23, so a float holds the sum of two exactly.
+// One cost or weight above this counts as +inf, and one below its negative as -inf. Its base-2
+// exponent is below 2^23, so a float holds the sum of two exactly. Totals have no limit.
 inline constexpr float kLargestCost = 5.0e6F;
 
 // Upper bounds, except for `sequences`. For ctc_loss they are zero.

@@ -54,7 +54,8 @@ provided() {
     libsndfile1-dev) pkg-config --exists sndfile ;;
     libbenchmark-dev) pkg-config --exists benchmark ;;
     catch2) pkg-config --exists catch2 ;;
-    libopenblas-openmp-dev) [[ ${NATIVEOPS_MESON_OPTIONS:-} == *openblas_archive* ]] ;;
+    libopenblas-openmp-dev) true ;; # optional
+    libfst-tools | graphviz) true ;; # their tests skip
     abigail-tools) have abidiff ;;
     python3-venv) python3 -c 'import ensurepip, venv' ;;
     *) have "$1" ;;
@@ -77,7 +78,7 @@ need_packages() {
   for package in "$@"; do provided "$package" || missing+=("$package"); done
   ((${#missing[@]} > 0)) || return 0
   is_debian || die "install what these Debian packages provide, then try again: ${missing[*]}
-(docs/building.md lists what each is, and how to point the build at OpenBLAS)"
+(docs/building.md lists what each is)"
   say "Installing with apt-get: ${missing[*]}"
   as_root apt-get -qq update
   as_root env DEBIAN_FRONTEND=noninteractive \

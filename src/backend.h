@@ -38,6 +38,15 @@ class Backend : public Sizer {
   virtual void describe(nops_context_info& info) const = 0;
 };
 
+// For a static whose destructor must not run at exit, when other threads may still be in a call.
+template <class T>
+union Immortal {
+  template <class... Arguments>
+  explicit Immortal(Arguments... arguments) : value(arguments...) {}
+  ~Immortal() {}
+  T value;
+};
+
 // A build links either the CUDA backend or src/no_cuda.cpp.
 std::unique_ptr<Backend> make_cuda_backend(const nops_context_options& options);
 const Sizer& cuda_sizer();  // touches no driver

@@ -33,6 +33,6 @@ nops_context::nops_context(const nops_context_options& given) : options(given) {
 const nops::Sizer& nops::sizer_for(const nops_context* context, const nops_tensor& tensor) {
   if (context != nullptr) return *context->backend;
   if (tensor.memory == NOPS_MEMORY_CUDA) return cuda_sizer();
-  static const cpu::CpuBackend default_cpu(NOPS_SIMD_BEST, 0);
-  return default_cpu;
+  static const Immortal<cpu::CpuBackend> default_cpu(NOPS_SIMD_BEST, 0);
+  return default_cpu.value;
 }

@@ -50,6 +50,7 @@ test_cases = static_library(
     'fsa/random_test.cpp',
     'fsa/range_test.cpp',
     'fsa/status_test.cpp',
+    'fsa/wide_test.cpp',
     'lstm/accuracy_test.cpp',
     'lstm/packed_test.cpp',
     'lstm/state_test.cpp',
@@ -102,6 +103,8 @@ foreach name, test_run : test_runs
     timeout: 1200,
   )
 endforeach
+
+test('an empty filter', test_program, args: '[no such tag]', should_fail: true)
 
 subdir('abi')
 subdir('emulator')

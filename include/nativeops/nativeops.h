@@ -10,7 +10,7 @@
  *   2. Ask for the sizes. A query takes null data and never reads a tensor's values. Its context
  *      may be null: the backend then follows from where the tensors live, and no GPU is needed.
  *   3. Allocate `scratch` (and `saved`), 16-byte aligned, and run. A run allocates nothing
- *      itself; OpenMP starts its threads, and OpenBLAS maps its buffers, at their first use.
+ *      itself; OpenMP starts its threads, and buffers are mapped for OpenBLAS, at first use.
  *
  * Inputs are never written. Every element of an output is written, padding included; gradients
  * overwrite. Padding never influences a result. A refused call has written no output. Outputs and

@@ -4,7 +4,8 @@
 //   outward   v[s] = x[s] p[slot[s]]      x'[s] = sum over k of w[k][s - d[k]] v[s - d[k]]
 //   return    y[s] = p[slot[s]] (sum over k of w[k][s] y'[s + d[k]])
 //
-// The irregular states have no weight on any diagonal. Their edges are taken one by one.
+// The irregular states have no weight on any diagonal. Their edges are taken one by one, and
+// so are all edges into a state that one of theirs enters.
 #pragma once
 
 #include <utility>
@@ -12,7 +13,8 @@
 #include "kernels/cpu/slot_table.h"
 #include "kernels/cpu/sparse_graph.h"
 
-NOPS_SIMD_BEGIN
+HWY_BEFORE_NAMESPACE();
+namespace nops::cpu::NOPS_SIMD {
 
 // Fills worker.state_slot and worker.irregular, and calls place(diagonal, state, out position) on
 // each edge of a regular state. Returns the count of irregular states.
@@ -44,8 +46,13 @@ class BandGraph : public SparseGraph<OneFloat> {
     irregular_ = lay_on_diagonals(fsa_, worker, [&](int32_t k, int32_t s, int32_t e) {
       copy_entry(worker.out_weights, e, diagonal(k), s);
     });
-    for (int32_t i = 0; i < fsa_.nodes; ++i)
-      worker.slot_state[i] = fsa_.node_state[fsa_.slot_node[i]];
+    for (int32_t i = 0; i < fsa_.nodes; ++i) {
+      const int32_t node = fsa_.slot_node[i];
+      const int32_t state = fsa_.node_state[node];
+      worker.slot_share[i] =
+          static_cast<uint32_t>(fsa_.is_regular(state) ? state : padded_states_ + node);
+    }
+    list_irregular_targets();
   }
 
   void advance(int64_t /*step*/, const float* before, WideArray table, float* after) const {
@@ -59,7 +66,10 @@ class BandGraph : public SparseGraph<OneFloat> {
       wide_store(times(wide_load(Floats(), x, s), probabilities[slots + s]), values, s);
     }
     with_diagonals([&](auto diagonals) NOPS_LAMBDA { pull_outward(diagonals, next); });
-    for (int64_t i = 0; i < irregular_; ++i) push_outward(worker_.irregular[i], x, table, next);
+    for (int64_t i = 0; i < irregular_targets_; ++i) {
+      const int64_t s = worker_.irregular_targets[i];
+      put(normalised(exact_sum_into(s, x, table)), next, s);
+    }
   }
 
   void begin_return() const {
@@ -76,9 +86,10 @@ class BandGraph : public SparseGraph<OneFloat> {
     with_diagonals([&](auto diagonals)
                        NOPS_LAMBDA { pull_back(diagonals, x, probabilities, *total_exponent); });
     if (p_.d_weights.present) count_diagonals(x, probabilities, *total_exponent);
+    for (int64_t i = 0; i < irregular_; ++i) {
+      retreat_irregular(worker_.irregular[i], x, table, *total_exponent);
+    }
     sum_by_slot();
-    const auto total = hn::Set(OneFloat(), *total_exponent);
-    for (int64_t i = 0; i < irregular_; ++i) retreat_state(worker_.irregular[i], x, table, total);
     std::swap(ahead_, behind_);
   }
 
@@ -117,6 +128,20 @@ class BandGraph : public SparseGraph<OneFloat> {
     return worker_.diagonal_weights + (k * (padded_states_ + 2 * kPad) + kPad);
   }
 
+  void list_irregular_targets() {
+    int32_t* list = worker_.irregular_targets;
+    std::fill_n(list, fsa_.states, 0);
+    for (int64_t i = 0; i < irregular_; ++i) {
+      const int32_t* nodes = fsa_.node_begin + worker_.irregular[i];
+      for (int32_t e = fsa_.out_begin[nodes[0]]; e < fsa_.out_begin[nodes[1]]; ++e) {
+        list[fsa_.out_target[e]] = 1;
+      }
+    }
+    for (int32_t s = 0; s < fsa_.states; ++s) {
+      if (list[s] != 0) list[irregular_targets_++] = s;
+    }
+  }
+
   template <size_t... K>
   void pull_outward(std::index_sequence<K...> /*diagonals*/, WideArray next) const {
     const WideArray weights[] = {diagonal(K) + -fsa_.diagonal_offsets[K]...};
@@ -124,19 +149,24 @@ class BandGraph : public SparseGraph<OneFloat> {
     const int64_t states = states_;
     const Floats d;
     for (int64_t s = 0; s < states; s += kLanes) {
-      const Wide<> sum = plus(times(wide_load(d, weights[K], s), wide_load(d, values[K], s))...);
+      const Wide<> sum =
+          sum_of_products(Factors<>{wide_load(d, weights[K], s), wide_load(d, values[K], s)}...);
       wide_store(normalised(sum), next, s);
     }
   }
 
-  HWY_INLINE void push_outward(int64_t s, WideArray x, WideArray table, WideArray next) const {
+  // Each of its nodes has a share of the posteriors, after those of the states.
+  HWY_INLINE void retreat_irregular(int64_t s, WideArray x, WideArray table,
+                                    float total_exponent) const {
+    const OneFloat d;
+    const auto total = hn::Set(d, total_exponent);
+    const WideArray by_node = worker_.state_posteriors + padded_states_;
+    retreat_state(s, x, table, total, by_node,
+                  [&](Range edges) NOPS_LAMBDA { return exact_sum_ahead(edges); });
     for (int64_t node = fsa_.node_begin[s]; node < fsa_.node_begin[s + 1]; ++node) {
-      const auto value = times(get(x, s), get(table, fsa_.node_slot[node]));
-      for (int64_t e = fsa_.out_begin[node]; e < fsa_.out_begin[node + 1]; ++e) {
-        const int64_t target = fsa_.out_target[e];
-        put(normalised(plus(get(next, target), times(value, get(worker_.out_weights, e)))), next,
-            target);
-      }
+      const auto share = over(times(get(x, s), get(by_node, node)), total);
+      put(share, by_node, node);
+      worker_.state_floats[padded_states_ + node] = hn::GetLane(relative_to(share, hn::Zero(d)));
     }
   }
 
@@ -154,9 +184,9 @@ class BandGraph : public SparseGraph<OneFloat> {
     const int64_t states = states_;
     const Floats d;
     for (int64_t s = 0; s < states; s += kLanes) {
-      const Wide<> u =
-          times(probabilities[slots + s],
-                plus(times(wide_load(d, weights[K], s), wide_load(d, ahead[K], s))...));
+      const Wide<> u = times(
+          probabilities[slots + s],
+          sum_of_products(Factors<>{wide_load(d, weights[K], s), wide_load(d, ahead[K], s)}...));
       wide_store(normalised(u), behind, s);
       const Wide<> through = times(wide_load(d, x, s), u);
       store(relative_to(through, total), shares + s);
@@ -179,32 +209,34 @@ class BandGraph : public SparseGraph<OneFloat> {
 
   void sum_by_slot() const {
     const float* shares = worker_.state_floats;
-    const int32_t* state = worker_.slot_state;
+    const uint32_t* share = worker_.slot_share;
     const int32_t* begin = fsa_.slot_begin;
     const WideArray sums = worker_.slot_sums;
     const float smallest = p_.fwdbwd.present ? kSmallestPlainSum : 0;
     const int64_t slots = slots_.count;
     for (int64_t slot = 0; slot < slots; ++slot) {
-      float sum = 0;
+      double sum = 0;
       int64_t i = begin[slot];
       const int64_t end = begin[slot + 1];
       for (; i + 4 <= end; i += 4) {
-        sum += (shares[state[i]] + shares[state[i + 1]]) +
-               (shares[state[i + 2]] + shares[state[i + 3]]);
+        sum += (shares[share[i]] + shares[share[i + 1]]) +
+               (shares[share[i + 2]] + shares[share[i + 3]]);
       }
-      for (; i < end; ++i) sum += shares[state[i]];
-      sums.m[slot] = sum;
+      for (; i < end; ++i) sum += shares[share[i]];
+      sums.m[slot] = static_cast<float>(sum);
       sums.e[slot] = 0;
       if (sum >= smallest) continue;
-      auto exact = wide_zero(OneFloat());
-      for (i = begin[slot]; i < end; ++i)
-        exact = plus(exact, get(worker_.state_posteriors, state[i]));
-      put(exact, sums, slot);
+      const auto term = [&](int64_t entry) NOPS_LAMBDA {
+        return Factors<OneFloat>{get(worker_.state_posteriors, share[entry]), wide_one(OneFloat())};
+      };
+      put(sum_over(OneFloat(), {begin[slot], end}, term), sums, slot);
     }
   }
 
   int64_t states_;  // a whole number of vectors
   int64_t irregular_ = 0;
+  int64_t irregular_targets_ = 0;
 };
 
-NOPS_SIMD_END
+}  // namespace nops::cpu::NOPS_SIMD
+HWY_AFTER_NAMESPACE();

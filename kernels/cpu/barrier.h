@@ -3,6 +3,7 @@
 #pragma once
 
 #include <linux/futex.h>
+#include <sched.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -12,25 +13,34 @@
 
 namespace nops::cpu {
 
+// How one thread waits: it spins, then sleeps. Yielding instead would lose a whole time slice to
+// any other busy process.
+struct Waiter {
+  int32_t spins = 0;
+  // Whether it last waited for a thread on its own core, which spinning would only hold up.
+  bool shares_core = false;
+};
+
 class alignas(64) Barrier {
  public:
-  // Spins so many times, then sleeps. Yielding instead would lose a whole time slice to any other
-  // busy process.
-  void wait(int32_t threads, int32_t spins) {
+  void wait(int32_t threads, Waiter& waiter) {
     const uint32_t round = round_.load();
     if (arrived_.fetch_add(1) == threads - 1) {
       arrived_.store(0, std::memory_order_relaxed);
+      if (sleepers_.load() > 0) waking_core_.store(sched_getcpu(), std::memory_order_relaxed);
       round_.store(round + 1);
       if (sleepers_.load() > 0) futex(FUTEX_WAKE_PRIVATE, INT_MAX);
       return;
     }
-    for (; spins > 0; --spins) {
+    for (int32_t spins = waiter.shares_core ? 0 : waiter.spins; spins > 0; --spins) {
       if (round_.load() != round) return;
       pause();
     }
+    const int core = sched_getcpu();
     ++sleepers_;
     while (round_.load() == round) futex(FUTEX_WAIT_PRIVATE, round);
     --sleepers_;
+    waiter.shares_core = waking_core_.load(std::memory_order_relaxed) == core;
   }
 
  private:
@@ -49,6 +59,7 @@ class alignas(64) Barrier {
   std::atomic<uint32_t> round_ = 0;
   std::atomic<int32_t> arrived_ = 0;
   std::atomic<int32_t> sleepers_ = 0;
+  std::atomic<int> waking_core_ = -1;
 };
 
 }  // namespace nops::cpu

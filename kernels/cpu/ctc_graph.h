@@ -11,7 +11,8 @@
 #include "kernels/cpu/score_reader.h"
 #include "kernels/cpu/slot_table.h"
 
-NOPS_SIMD_BEGIN
+HWY_BEFORE_NAMESPACE();
+namespace nops::cpu::NOPS_SIMD {
 
 class CtcGraph {
  public:
@@ -213,4 +214,5 @@ class CtcGraph {
   int32_t blank_slot_ = 0;
 };
 
-NOPS_SIMD_END
+}  // namespace nops::cpu::NOPS_SIMD
+HWY_AFTER_NAMESPACE();

@@ -4,7 +4,8 @@
 #include "kernels/cpu/kernel_table.h"
 #include "kernels/cpu/simd.h"
 
-NOPS_SIMD_BEGIN
+HWY_BEFORE_NAMESPACE();
+namespace nops::cpu::NOPS_SIMD {
 
 void lstm_pack(const LstmWeights& weights, const LstmPanels& panels, Range vectors);
 void lstm_forward(const LstmParams& p, const LstmWork& work, LstmSplit split, const Team& team);
@@ -17,4 +18,5 @@ void gemm(const Product& product);
 void fsa_sum(const FsaParams& p, const FsaWork& work, const FsaWorker& worker, const Team& team);
 void viterbi(const FsaParams& p, const FsaWork& work, const FsaWorker& worker, const Team& team);
 
-NOPS_SIMD_END
+}  // namespace nops::cpu::NOPS_SIMD
+HWY_AFTER_NAMESPACE();

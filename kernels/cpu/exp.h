@@ -5,7 +5,8 @@
 
 #include "kernels/cpu/simd.h"
 
-NOPS_SIMD_BEGIN
+HWY_BEFORE_NAMESPACE();
+namespace nops::cpu::NOPS_SIMD {
 
 inline constexpr double kLn2 = 0.6931471805599453;
 inline constexpr float kLog2E = 1.442695041F;
@@ -69,4 +70,5 @@ HWY_INLINE Vec tanh(Vec x) {
   return e / (e + splat(2));
 }
 
-NOPS_SIMD_END
+}  // namespace nops::cpu::NOPS_SIMD
+HWY_AFTER_NAMESPACE();

@@ -12,7 +12,8 @@
 #include "kernels/cpu/sum_writer.h"
 #include "kernels/cpu/tape.h"
 
-NOPS_SIMD_BEGIN
+HWY_BEFORE_NAMESPACE();
+namespace nops::cpu::NOPS_SIMD {
 namespace {
 
 constexpr int64_t kPrefetchFrames = 4;
@@ -111,7 +112,8 @@ class Sweeps {
       Lane& lane = lanes_[i];
       const int64_t t = frame_of(lane, step);
       lane.reader.prefetch(t + direction_ * kPrefetchFrames, lane.length);
-      lane.reader.read(t, shift_of(i, t, first_time), slots, kCount > 1 ? worker_.one_lane : table);
+      lane.reader.read(t, shift_of(i, t, first_time), slots, kCount > 1 ? worker_.one_lane : table,
+                       first_time);
       for (int64_t slot = 0; slot < slots.count && kCount > 1; ++slot) {
         copy_entry(worker_.one_lane, slot, table, slot * kCount + i);
       }
@@ -242,4 +244,5 @@ void fsa_sum(const FsaParams& p, const FsaWork& work, const FsaWorker& worker, c
   }
 }
 
-NOPS_SIMD_END
+}  // namespace nops::cpu::NOPS_SIMD
+HWY_AFTER_NAMESPACE();

@@ -65,13 +65,18 @@ struct FsaWorker {
   WideArray node_values;              // [max(nodes, S)][lanes], with margins
   WideArray returning[2];  // [S][lanes], with margins; CTC has one row, in returning[0].m
 
+  double* plain_in_weights = nullptr;   // [E]: see row_sums.h
+  double* plain_out_weights = nullptr;  // [E]
+  double* plain_values = nullptr;       // [max(nodes, S)][lanes]
+
   WideArray diagonal_weights;        // [kMaxDiagonals][S], each with margins
   double* diagonal_costs = nullptr;  // Viterbi: [kMaxDiagonals][S]
-  WideArray state_posteriors;        // [S]
-  float* state_floats = nullptr;     // [S]
+  WideArray state_posteriors;        // [S + nodes]: by state, then by node of an irregular state
+  float* state_floats = nullptr;     // [S + nodes]: the same as plain floats; CTC's skips
   int32_t* state_slot = nullptr;     // [S]
   int32_t* irregular = nullptr;      // [S]
-  int32_t* slot_state = nullptr;     // [nodes]
+  int32_t* irregular_targets = nullptr;  // [S]
+  uint32_t* slot_share = nullptr;        // [nodes], by slot: where a node is in state_posteriors
 
   float* edge_counts = nullptr;      // [E][lanes]
   float* diagonal_counts = nullptr;  // [kMaxDiagonals][S]

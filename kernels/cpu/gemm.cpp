@@ -1,9 +1,10 @@
-// A general matrix product on the panel kernel, for CPUs that OpenBLAS has no fitting kernels for.
+// A general matrix product on the panel kernel, for wherever OpenBLAS is not used.
 // It packs into about 130 KiB of stack, so the scratch size does not depend on the thread count.
 #include "kernels/cpu/entry_points.h"
 #include "kernels/cpu/panel_product.h"
 
-NOPS_SIMD_BEGIN
+HWY_BEFORE_NAMESPACE();
+namespace nops::cpu::NOPS_SIMD {
 namespace {
 
 constexpr int64_t kBlockRows = 192;
@@ -39,10 +40,7 @@ void multiply_block(const float* const* a, const Product& block) {
 
 void gemm(const Product& product) {
   const Product& p = product;
-  if (p.c.column_stride != 1) {
-    return gemm({p.columns, p.rows, p.depth, p.b.transposed(), p.a.transposed(), p.c.transposed(),
-                 p.accumulate});
-  }
+  if (p.c.column_stride != 1) return gemm(p.transposed());
   HWY_ALIGN float a_block[kBlockRows * kBlockDepth];
   const float* a[kBlockRows];
   for (int64_t r = 0; r < kBlockRows; ++r) a[r] = a_block + r * kBlockDepth;
@@ -59,4 +57,5 @@ void gemm(const Product& product) {
   }
 }
 
-NOPS_SIMD_END
+}  // namespace nops::cpu::NOPS_SIMD
+HWY_AFTER_NAMESPACE();

@@ -1,8 +1,10 @@
 #include "kernels/cpu/entry_points.h"
 
-NOPS_SIMD_BEGIN
+HWY_BEFORE_NAMESPACE();
+namespace nops::cpu::NOPS_SIMD {
 
 const KernelTable kKernels = {kLanes, lstm_pack, lstm_forward, lstm_backward,
                               gemm,   fsa_sum,   viterbi};
 
-NOPS_SIMD_END
+}  // namespace nops::cpu::NOPS_SIMD
+HWY_AFTER_NAMESPACE();

@@ -9,7 +9,8 @@
 // blocks is kept in d_gates, for lstm_gradients.cpp.
 #include "kernels/cpu/lstm_thread.h"
 
-NOPS_SIMD_BEGIN
+HWY_BEFORE_NAMESPACE();
+namespace nops::cpu::NOPS_SIMD {
 namespace {
 
 class Backward : public LstmThread {
@@ -170,4 +171,5 @@ void lstm_backward(const LstmParams& p, const LstmWork& work, LstmSplit split, c
   Backward(p, work, split, team).run();
 }
 
-NOPS_SIMD_END
+}  // namespace nops::cpu::NOPS_SIMD
+HWY_AFTER_NAMESPACE();

@@ -6,7 +6,8 @@
 // the frames. h is read from y, where the group's other threads wrote their cells of it.
 #include "kernels/cpu/lstm_thread.h"
 
-NOPS_SIMD_BEGIN
+HWY_BEFORE_NAMESPACE();
+namespace nops::cpu::NOPS_SIMD {
 namespace {
 
 HWY_INLINE Gates load_z(const LstmParams& p, const Row& row, int64_t cell) {
@@ -79,4 +80,5 @@ void lstm_forward(const LstmParams& p, const LstmWork& work, LstmSplit split, co
   }
 }
 
-NOPS_SIMD_END
+}  // namespace nops::cpu::NOPS_SIMD
+HWY_AFTER_NAMESPACE();

@@ -6,7 +6,8 @@
 #include "kernels/cpu/entry_points.h"
 #include "kernels/cpu/panel_product.h"
 
-NOPS_SIMD_BEGIN
+HWY_BEFORE_NAMESPACE();
+namespace nops::cpu::NOPS_SIMD {
 namespace {
 
 Matrix<const float> input(Matrix<float> matrix) {
@@ -51,16 +52,22 @@ int64_t tile_rows_for(const Product& product, int64_t threads) {
 }
 
 void multiply_own_tile(const Product& product, const LstmWork& work, const Team& team) {
-  const int64_t threads = std::min(team.size, work.max_multipliers);
-  if (team.rank >= threads) return;
+  const int64_t threads = team.size;
   const int64_t down = tile_rows_for(product, threads);
   const Range rows = share(product.rows, team.rank % down, down, kMaxLanes);
   const Range columns = share(product.columns, team.rank / down, threads / down, kMaxLanes);
   if (rows.size() == 0 || columns.size() == 0) return;
   const Matrix<float> c = product.c.from(rows.begin, columns.begin);
   if (product.depth > 0) {
-    return work.multiply({rows.size(), columns.size(), product.depth, product.a.from(rows.begin, 0),
-                          product.b.from(0, columns.begin), c, product.accumulate});
+    const Product tile = {rows.size(),
+                          columns.size(),
+                          product.depth,
+                          product.a.from(rows.begin, 0),
+                          product.b.from(0, columns.begin),
+                          c,
+                          product.accumulate};
+    if (work.multiply == nullptr || !work.multiply(tile)) gemm(tile);
+    return;
   }
   for (int64_t i = 0; i < rows.size() && !product.accumulate; ++i) {
     for (int64_t j = 0; j < columns.size(); ++j) c(i, j) = 0;
@@ -114,4 +121,5 @@ void lstm_span_gradients(const LstmParams& p, const LstmWork& work, Range visits
   if (visits.begin > 0) team.wait();  // the next span's rows are shared out differently
 }
 
-NOPS_SIMD_END
+}  // namespace nops::cpu::NOPS_SIMD
+HWY_AFTER_NAMESPACE();

@@ -2,7 +2,8 @@
 #include "kernels/cpu/entry_points.h"
 #include "kernels/cpu/panel_product.h"
 
-NOPS_SIMD_BEGIN
+HWY_BEFORE_NAMESPACE();
+namespace nops::cpu::NOPS_SIMD {
 namespace {
 
 void pack_gates(const LstmWeights& weights, Matrix<const float> from, int64_t depth, float* panels,
@@ -34,4 +35,5 @@ void lstm_pack(const LstmWeights& weights, const LstmPanels& panels, Range vecto
   }
 }
 
-NOPS_SIMD_END
+}  // namespace nops::cpu::NOPS_SIMD
+HWY_AFTER_NAMESPACE();

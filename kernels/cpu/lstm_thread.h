@@ -5,7 +5,8 @@
 #include "kernels/cpu/exp.h"
 #include "kernels/cpu/panel_product.h"
 
-NOPS_SIMD_BEGIN
+HWY_BEFORE_NAMESPACE();
+namespace nops::cpu::NOPS_SIMD {
 
 struct Gates {
   Vec g, i, f, o;
@@ -216,4 +217,5 @@ class LstmThread {
   }
 };
 
-NOPS_SIMD_END
+}  // namespace nops::cpu::NOPS_SIMD
+HWY_AFTER_NAMESPACE();

@@ -51,7 +51,15 @@ struct Product {
   Matrix<const float> a, b;
   Matrix<float> c;
   bool accumulate = false;
+
+  // The same product, as c^T = b^T a^T.
+  [[nodiscard]] Product transposed() const {
+    return {columns, rows, depth, b.transposed(), a.transposed(), c.transposed(), accumulate};
+  }
 };
+
+// A BLAS's product. Where it returns false it has done nothing, and the built-in one takes over.
+using ExternalMultiply = bool (*)(const Product&);
 
 struct LstmWork {
   RowIndex rows;
@@ -76,8 +84,7 @@ struct LstmWork {
   Matrix<float> d_gates;          // (span's rows, 4 H)
   Matrix<float> span_h;           // (span's rows, H): the previous h
   Matrix<float> span_x;           // (span's rows, I): x, and later its gradient
-  void (*multiply)(const Product&) = nullptr;
-  int32_t max_multipliers = 1;  // threads that may call it at once
+  ExternalMultiply multiply = nullptr;
 };
 
 }  // namespace nops::cpu

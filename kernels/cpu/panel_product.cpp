@@ -3,7 +3,8 @@
 #include <array>
 #include <utility>
 
-NOPS_SIMD_BEGIN
+HWY_BEFORE_NAMESPACE();
+namespace nops::cpu::NOPS_SIMD {
 namespace {
 
 // A tile's sums stay in registers: 6 x 4 of 32, or 3 x 4 of AVX2's 16.
@@ -129,4 +130,5 @@ void pack_strip(Matrix<const float> from, int64_t depth, int64_t columns, float*
   }
 }
 
-NOPS_SIMD_END
+}  // namespace nops::cpu::NOPS_SIMD
+HWY_AFTER_NAMESPACE();

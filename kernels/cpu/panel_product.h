@@ -5,7 +5,8 @@
 #include "kernels/cpu/simd.h"
 #include "kernels/views.h"
 
-NOPS_SIMD_BEGIN
+HWY_BEFORE_NAMESPACE();
+namespace nops::cpu::NOPS_SIMD {
 
 inline constexpr int64_t kPanelVectors = 4;
 inline constexpr int64_t kPanelColumns = kPanelVectors * kLanes;
@@ -34,4 +35,5 @@ inline int64_t pack_depth(Matrix<const float> from, int64_t depth) {
   return from.column_stride == 1 ? 16 : depth;
 }
 
-NOPS_SIMD_END
+}  // namespace nops::cpu::NOPS_SIMD
+HWY_AFTER_NAMESPACE();

@@ -8,7 +8,8 @@
 
 #include "kernels/cpu/wide.h"
 
-NOPS_SIMD_BEGIN
+HWY_BEFORE_NAMESPACE();
+namespace nops::cpu::NOPS_SIMD {
 
 // The labels of an automaton. Both arrays are padded to kPad, with label 0, not live.
 struct Slots {
@@ -86,7 +87,8 @@ class ScoreReader {
   }
 
   // The frame's shifted probabilities, by slot.
-  HWY_INLINE void read(int64_t t, float shift, const Slots& slots, WideArray table) {
+  HWY_INLINE void read(int64_t t, float shift, const Slots& slots, WideArray table,
+                       bool first_time) {
     const float* row = row_of(t);
     const Vec sign = splat(p_->kind == ScoreKind::kCost ? -1 : 1);
     const Vec b = splat(-shift);
@@ -100,6 +102,9 @@ class ScoreReader {
       const Vec low = (a - (x - b_part)) + (b - b_part);
       not_finite_ = not_finite_ || !hn::AllTrue(Floats(), x <= splat(kLargestCost));
       wide_store(wide_exp(x, low), table, i);
+    }
+    if (p_->kind == ScoreKind::kLogits && slots.count > 0 && HWY_UNLIKELY(table.e[0] < -1000)) {
+      take_out_lead(slots, table, first_time);
     }
   }
 
@@ -128,30 +133,30 @@ class ScoreReader {
   // From the cost that the sweep found with the shifted scores.
   [[nodiscard]] Result result(double shifted_cost, bool weights_are_usable) const {
     const double loss = shifted_cost + log_sums_ + std::log(sum_product_);
-    if (not_finite_ || !weights_are_usable || !(loss >= -kLargestCost)) return {kNotFinite, kNan};
-    if (loss > kLargestCost) return {kNoPath, kInfinity};
-    return {kOk, static_cast<float>(loss)};
+    if (not_finite_ || !weights_are_usable) return {kNotFinite, kNan};
+    return {loss == INFINITY ? kNoPath : kOk, static_cast<float>(loss)};
   }
 
  private:
   [[nodiscard]] const float* row_of(int64_t t) const { return p_->scores.row(t, sequence_); }
 
-  // Compensated, or a peaked frame's many small terms would vanish beside its large one.
+  // Where a label outside the automaton is far ahead, as in a diverged model, its lead goes from
+  // the exponents to the loss. Their sums over the frames then stay small enough to be exact.
+  void take_out_lead(const Slots& slots, WideArray table, bool first_time) {
+    const float top = *std::max_element(table.e, table.e + slots.count);
+    if (top < kDeadBelow) return;
+    for (int64_t i = 0; i < slots.count; ++i) table.e[i] -= top;
+    if (first_time) log_sums_ -= kLn2 * top;
+  }
+
   template <bool Keeps>
   HWY_INLINE double sum_exponentials(const float* row, float shift, float* kept) const {
     const int64_t labels = p_->labels;
-    Vec sum = splat(0);
-    Vec lost = splat(0);
-    const auto term = [&](int64_t d, int64_t count) NOPS_LAMBDA {
+    CompensatedSum<> sum;
+    const auto add = [&](int64_t d, int64_t count) NOPS_LAMBDA {
       const Vec value = exp_minus(load_first(row + d, count, -kInfinity) - splat(shift), 0);
       if (Keeps) store_first(value, kept + d, count);
-      return value;
-    };
-    const auto add = [&](Vec value) NOPS_LAMBDA {
-      const Vec corrected = value + lost;
-      const Vec next = sum + corrected;
-      lost = corrected - (next - sum);
-      sum = next;
+      sum.add(value);
     };
     // The next frame arrives from memory while this one is worked on.
     const float* next_row = row + p_->scores.frame_stride;
@@ -159,13 +164,11 @@ class ScoreReader {
     for (; d + 2 * kLanes <= labels; d += 2 * kLanes) {
       __builtin_prefetch(next_row + d, 0, 2);
       if (kLanes == 16) __builtin_prefetch(next_row + d + kLanes, 0, 2);
-      add(term(d, kLanes) + term(d + kLanes, kLanes));
+      add(d, kLanes);
+      add(d + kLanes, kLanes);
     }
-    for (; d < labels; d += kLanes) add(term(d, labels - d));
-    // Split at 2^-10, the lanes' coarse parts add up exactly unless the sum is huge anyway.
-    // Not by adding a constant: GCC 12 for aarch64 moves that out of the sum over the lanes.
-    const Vec coarse = hn::Round(sum * splat(0x1p10F)) * splat(0x1p-10F);
-    return double{sum_of_lanes(coarse)} + sum_of_lanes((sum - coarse) + lost);
+    for (; d < labels; d += kLanes) add(d, labels - d);
+    return sum.all_lanes();
   }
 
   const FsaParams* p_ = nullptr;
@@ -175,4 +178,5 @@ class ScoreReader {
   double log_sums_ = 0;
 };
 
-NOPS_SIMD_END
+}  // namespace nops::cpu::NOPS_SIMD
+HWY_AFTER_NAMESPACE();

@@ -1,4 +1,7 @@
 // Highway for the one SIMD path that NOPS_SIMD names, and the few operations that it lacks.
+//
+// Code between HWY_BEFORE_NAMESPACE() and HWY_AFTER_NAMESPACE() is compiled for the path. Include
+// headers before, never between.
 #pragma once
 
 #include <hwy/highway.h>
@@ -9,18 +12,11 @@
 #include <cstring>
 #include <limits>
 
-// Code between these is compiled for the path. Include headers before, never between.
-#define NOPS_SIMD_BEGIN   \
-  HWY_BEFORE_NAMESPACE(); \
-  namespace nops::cpu::NOPS_SIMD {
-#define NOPS_SIMD_END \
-  }                   \
-  HWY_AFTER_NAMESPACE();
-
 // For lambdas that take, return or use vectors.
 #define NOPS_LAMBDA HWY_ATTR __attribute__((always_inline))
 
-NOPS_SIMD_BEGIN
+HWY_BEFORE_NAMESPACE();
+namespace nops::cpu::NOPS_SIMD {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
@@ -72,4 +68,5 @@ HWY_INLINE Vec fused(Vec a, Vec b, Vec c) {
 #endif
 }
 
-NOPS_SIMD_END
+}  // namespace nops::cpu::NOPS_SIMD
+HWY_AFTER_NAMESPACE();

@@ -6,7 +6,8 @@
 
 #include "kernels/cpu/wide.h"
 
-NOPS_SIMD_BEGIN
+HWY_BEFORE_NAMESPACE();
+namespace nops::cpu::NOPS_SIMD {
 
 #if HWY_TARGET == HWY_AVX2
 
@@ -77,4 +78,5 @@ class SlotTable {
 
 #endif
 
-NOPS_SIMD_END
+}  // namespace nops::cpu::NOPS_SIMD
+HWY_AFTER_NAMESPACE();

@@ -1,15 +1,17 @@
 // The sweeps of kernels/fsa_format.h over any edge list.
 //
 // Each of D's lanes is one sequence, so a shared automaton is read once for all of them: entry i of
-// an array is at i N. With one lane, the vectors run along a state's edges where it has many.
-// A row holds all mantissas, then all exponents.
+// an array is at i N. A row holds all mantissas, then all exponents. The sums over edges are those
+// of row_sums.h, which falls back on the exact_* functions here.
 //
 // A crew divides the states of a large automaton. Every sum keeps its order, and so its bits.
 #pragma once
 
+#include "kernels/cpu/row_sums.h"
 #include "kernels/cpu/score_reader.h"
 
-NOPS_SIMD_BEGIN
+HWY_BEFORE_NAMESPACE();
+namespace nops::cpu::NOPS_SIMD {
 
 template <class D>
 class SparseGraph {
@@ -33,6 +35,10 @@ class SparseGraph {
     }
     exponentiate_costs(worker.in_weights, fsa_.edges);
     exponentiate_costs(worker.out_weights, fsa_.edges);
+    if (is_dense()) {
+      in_weights_ = plain_weights(worker.in_weights, fsa_.edges, worker.plain_in_weights);
+      out_weights_ = plain_weights(worker.out_weights, fsa_.edges, worker.plain_out_weights);
+    }
     for (int32_t s = 0; s < fsa_.states; ++s) worker.finals.m[s] = fsa_.final_cost(s);
     exponentiate_costs(worker.finals, fsa_.states);
   }
@@ -69,6 +75,7 @@ class SparseGraph {
   }
 
   void begin_return() const {
+    fill_zero(worker_.slot_sums, round_up(fsa_.slots, kPad) * kSequences);
     for (const WideArray& y : worker_.returning) {
       fill_zero(y + -kPad, padded_states_ * kSequences + 2 * kPad);
     }
@@ -79,7 +86,6 @@ class SparseGraph {
 
   void retreat(int64_t /*step*/, const float* before, WideArray table, const float* /*after*/,
                const float* total_exponents) {
-    fill_zero(worker_.slot_sums, round_up(fsa_.slots, kPad) * kSequences);
     crew_.together(
         [&](const Crew& crew) { retreat_share(crew, split(before), table, total_exponents); });
     std::swap(ahead_, behind_);
@@ -113,27 +119,48 @@ class SparseGraph {
     wide_store(value, to, i * kSequences);
   }
 
-  // Writes a state's y. Its nodes' posteriors are added to the slots' sums, or kept by node.
+  [[nodiscard]] Range edges_into(int64_t s) const {
+    return {fsa_.in_begin[s], fsa_.in_begin[s + 1]};
+  }
+
+  HWY_INLINE Wide<D> node_value(int64_t node, WideArray x, WideArray table) const {
+    return times(get(x, fsa_.node_state[node]), get(table, fsa_.node_slot[node]));
+  }
+
+  HWY_INLINE Wide<D> exact_sum_into(int64_t s, WideArray x, WideArray table) const {
+    return sum_over(D(), edges_into(s), [&](int64_t e) NOPS_LAMBDA {
+      return Factors<D>{wide_splat(D(), worker_.in_weights, e),
+                        node_value(fsa_.in_node[e], x, table)};
+    });
+  }
+
+  HWY_INLINE Wide<D> exact_sum_ahead(Range edges) const {
+    return sum_over(D(), edges, [&](int64_t e) NOPS_LAMBDA {
+      return Factors<D>{wide_splat(D(), worker_.out_weights, e), get(ahead_, fsa_.out_target[e])};
+    });
+  }
+
+  // Writes a state's y, and the u of its nodes. sum_ahead(edges) is the sum of w y' over them.
+  template <class SumAhead>
   HWY_INLINE void retreat_state(int64_t s, WideArray x, WideArray table, hn::Vec<D> total,
-                                bool by_node = false) const {
-    Wide<D> here = get(x, s);
-    here.e -= total;
-    Wide<D> sum = wide_zero(D());
-    for (int64_t node = fsa_.node_begin[s]; node < fsa_.node_begin[s + 1]; ++node) {
+                                WideArray u, const SumAhead& sum_ahead) const {
+    const Range nodes = {fsa_.node_begin[s], fsa_.node_begin[s + 1]};
+    for (int64_t node = nodes.begin; node < nodes.end; ++node) {
       const Range edges = {fsa_.out_begin[node], fsa_.out_begin[node + 1]};
-      const int64_t slot = fsa_.node_slot[node];
-      const Wide<D> probability = get(table, slot);
-      const Wide<D> u =
-          times(probability, dot(edges, fsa_.out_target, worker_.out_weights, ahead_));
-      sum = plus(sum, u);
-      if (by_node) {
-        put(times(here, u), worker_.node_values, node);
-      } else {
-        put(plus(get(worker_.slot_sums, slot), times(here, u)), worker_.slot_sums, slot);
-      }
-      if (p_.d_weights.present) count_edges(edges, times(here, probability));
+      const Wide<D> probability = get(table, fsa_.node_slot[node]);
+      put(normalised(times(probability, sum_ahead(edges))), u, node);
+      if (p_.d_weights.present) count_edges(edges, times(over(get(x, s), total), probability));
     }
-    put(normalised(sum), behind_, s);
+    const auto term = [&](int64_t node) NOPS_LAMBDA {
+      return Factors<D>{get(u, node), wide_one(D())};
+    };
+    put(nodes.size() == 1 ? get(u, nodes.begin) : normalised(sum_over(D(), nodes, term)), behind_,
+        s);
+  }
+
+  // x / 2^exponent.
+  static HWY_INLINE Wide<D> over(const Wide<D>& x, hn::Vec<D> exponent) {
+    return {x.m, x.e - exponent};
   }
 
   const FsaParams& p_;
@@ -146,8 +173,10 @@ class SparseGraph {
   WideArray behind_;  // y of this step
 
  private:
-  // Longer sums are halved, which keeps their rounding error from growing with their length.
-  static constexpr int64_t kLongestRun = kSequences == 1 ? 64 * kLanes : 64;
+  // With fewer edges, converting the values for row_sums.h costs more than it saves.
+  [[nodiscard]] bool is_dense() const {
+    return fsa_.diagonals == 0 && fsa_.edges >= int64_t{4} * fsa_.nodes;
+  }
 
   // This thread's states, which have about as many edges as the others'. A state's first edge is
   // first_edge(its entry of `begin`).
@@ -165,35 +194,64 @@ class SparseGraph {
   }
 
   void advance_share(const Crew& crew, WideArray x, WideArray table, WideArray next) const {
-    const WideArray values = worker_.node_values;
-    const Range nodes = crew.share(fsa_.nodes);
-    for (int64_t node = nodes.begin; node < nodes.end; ++node) {
-      put(times(get(x, fsa_.node_state[node]), get(table, fsa_.node_slot[node])), values, node);
-    }
-    crew.wait();
     const Range states = own_states(crew, fsa_.in_begin, [](int32_t edge) { return edge; });
-    for (int64_t s = states.begin; s < states.end; ++s) {
-      const Range edges = {fsa_.in_begin[s], fsa_.in_begin[s + 1]};
-      put(normalised(dot(edges, fsa_.in_node, worker_.in_weights, values)), next, s);
+    if (!is_dense()) {
+      for (int64_t s = states.begin; s < states.end; ++s)
+        put(normalised(exact_sum_into(s, x, table)), next, s);
+      return;
     }
+    const hn::Vec<D> top =
+        top_exponent(D(), x.e, fsa_.states) + top_exponent(D(), table.e, fsa_.slots);
+    convert_to_plain(crew, fsa_.nodes, top,
+                     [&](int64_t node) NOPS_LAMBDA { return node_value(node, x, table); });
+    const RowSums<D> sums(in_weights_, fsa_.in_node, worker_.plain_values, top);
+    for (int64_t s = states.begin; s < states.end; ++s) {
+      put(sums(edges_into(s), [&]() NOPS_LAMBDA { return exact_sum_into(s, x, table); }), next, s);
+    }
+  }
+
+  // Fills worker.plain_values with value(i), and waits for the rest of the crew to do so.
+  template <class Value>
+  HWY_INLINE void convert_to_plain(const Crew& crew, int64_t count, hn::Vec<D> top,
+                                   const Value& value) const {
+    const Range own = crew.share(count);
+    double* plain = worker_.plain_values;
+    for (int64_t i = own.begin; i < own.end; ++i)
+      store_plain(value(i), top, plain + i * kSequences);
+    crew.wait();
   }
 
   void retreat_share(const Crew& crew, WideArray x, WideArray table,
                      const float* total_exponents) const {
     const hn::Vec<D> total = hn::LoadU(D(), total_exponents);
-    const bool by_node = crew.size > 1;
+    const WideArray u = worker_.node_values;
     const Range states =
         own_states(crew, fsa_.node_begin, [&](int32_t node) { return fsa_.out_begin[node]; });
-    for (int64_t s = states.begin; s < states.end; ++s) retreat_state(s, x, table, total, by_node);
-    if (!by_node) return;
+    const auto retreat_states = [&](const auto& sum_ahead) NOPS_LAMBDA {
+      for (int64_t s = states.begin; s < states.end; ++s)
+        retreat_state(s, x, table, total, u, sum_ahead);
+    };
+    if (is_dense()) {
+      const hn::Vec<D> top = top_exponent(D(), ahead_.e, fsa_.states);
+      convert_to_plain(crew, fsa_.states, top,
+                       [&](int64_t s) NOPS_LAMBDA { return get(ahead_, s); });
+      const RowSums<D> sums(out_weights_, fsa_.out_target, worker_.plain_values, top);
+      retreat_states([&](Range edges) NOPS_LAMBDA {
+        return sums(edges, [&]() NOPS_LAMBDA { return exact_sum_ahead(edges); });
+      });
+    } else {
+      retreat_states([&](Range edges) NOPS_LAMBDA { return exact_sum_ahead(edges); });
+    }
     crew.wait();
+
+    const auto posterior = [&](int64_t i) NOPS_LAMBDA {
+      const int32_t node = fsa_.slot_node[i];
+      return Factors<D>{get(x, fsa_.node_state[node]), get(u, node)};
+    };
     const Range slots = crew.share(fsa_.slots);
     for (int64_t slot = slots.begin; slot < slots.end; ++slot) {
-      Wide<D> sum = wide_zero(D());
-      for (int64_t i = fsa_.slot_begin[slot]; i < fsa_.slot_begin[slot + 1]; ++i) {
-        sum = plus(sum, get(worker_.node_values, fsa_.slot_node[i]));
-      }
-      put(sum, worker_.slot_sums, slot);
+      const Range nodes = {fsa_.slot_begin[slot], fsa_.slot_begin[slot + 1]};
+      put(over(sum_over(D(), nodes, posterior), total), worker_.slot_sums, slot);
     }
   }
 
@@ -204,53 +262,6 @@ class SparseGraph {
       to.m[i] = finals ? worker_.finals.m[s] : 1;
       to.e[i] = finals ? worker_.finals.e[s] : (s == fsa_.start ? 0 : kDead);
     }
-  }
-
-  // The sum over the edges e of weights[e] values[index[e]].
-  static HWY_INLINE Wide<D> dot(Range edges, const int32_t* index, WideArray weights,
-                                WideArray values) {
-    if (HWY_UNLIKELY(edges.size() > kLongestRun)) return halved_dot(edges, index, weights, values);
-    if constexpr (kSequences == 1 && kLanes >= 8) {
-      if (edges.size() >= kLanes) return dot_along_edges(edges, index, weights, values);
-    }
-    const auto term = [&](int64_t e) NOPS_LAMBDA {
-      return times(wide_splat(D(), weights, e), get(values, index[e]));
-    };
-    int64_t e = edges.begin;
-    Wide<D> sum = edges.size() % 2 == 0 ? wide_zero(D()) : term(e++);
-    for (; e < edges.end; e += 2) sum = plus(sum, term(e), term(e + 1));
-    return sum;
-  }
-
-  static HWY_NOINLINE Wide<D> halved_dot(Range edges, const int32_t* index, WideArray weights,
-                                         WideArray values) {
-    const int64_t middle = edges.begin + edges.size() / 2;
-    return plus(dot({edges.begin, middle}, index, weights, values),
-                dot({middle, edges.end}, index, weights, values));
-  }
-
-  // For at least a vector of edges. The last vector overlaps the one before it.
-  static HWY_INLINE Wide<D> dot_along_edges(Range edges, const int32_t* index, WideArray weights,
-                                            WideArray values) {
-    const auto term = [&](int64_t e) NOPS_LAMBDA {
-      const auto indices = hn::LoadU(Ints(), index + e);
-      const auto run = hn::Set(Ints(), index[e]) + hn::Iota(Ints(), 0);
-      const Wide<> value = hn::AllTrue(Ints(), indices == run)
-                               ? wide_load(Floats(), values, index[e])
-                               : Wide<>{hn::GatherIndex(Floats(), values.m, indices),
-                                        hn::GatherIndex(Floats(), values.e, indices)};
-      return times(wide_load(Floats(), weights, e), value);
-    };
-    Wide<> sum = term(edges.begin);
-    int64_t e = edges.begin + kLanes;
-    for (; e + kLanes <= edges.end; e += kLanes) sum = plus(sum, term(e));
-    if (e < edges.end) {
-      const auto counted = hn::FirstN(Floats(), kLanes - (edges.end - e));
-      sum = plus(sum, select(counted, wide_zero(Floats()), term(edges.end - kLanes)));
-    }
-    const Vec largest = hn::MaxOfLanes(Floats(), sum.e);
-    return {hn::Set(D(), sum_of_lanes(scaled(Floats(), sum.m, sum.e - largest))),
-            hn::Set(D(), hn::GetLane(largest))};
   }
 
   HWY_INLINE void count_edges(Range edges, const Wide<D>& entering) const {
@@ -265,6 +276,9 @@ class SparseGraph {
   }
 
   Crew crew_;
+  PlainWeights in_weights_;
+  PlainWeights out_weights_;
 };
 
-NOPS_SIMD_END
+}  // namespace nops::cpu::NOPS_SIMD
+HWY_AFTER_NAMESPACE();

@@ -5,7 +5,8 @@
 
 #include "kernels/cpu/score_reader.h"
 
-NOPS_SIMD_BEGIN
+HWY_BEFORE_NAMESPACE();
+namespace nops::cpu::NOPS_SIMD {
 
 class SumWriter {
  public:
@@ -51,12 +52,12 @@ class SumWriter {
   // Dividing by their own sum also removes the rounding that the sweeps have in common.
   HWY_INLINE void write_frame(int64_t t, const Slots& slots, WideArray sums) const {
     const FsaParams& p = *p_;
-    Vec total = splat(0);
+    CompensatedSum<> total;
     for (int64_t i = 0; i < slots.count; i += kLanes) {
       const Vec share = relative_to(wide_load(Floats(), sums, i), splat(0));
-      total += hn::IfThenElseZero(hn::FirstN(Floats(), slots.count - i), share);
+      total.add(hn::IfThenElseZero(hn::FirstN(Floats(), slots.count - i), share));
     }
-    const Vec inverse = splat(1 / std::max(sum_of_lanes(total), 1e-30F));
+    const Vec inverse = splat(1 / std::max(sum_of_lanes(total.each_lane()), 1e-30F));
     if (p.fwdbwd.present) return write_costs(t, slots, sums, inverse);
 
     for (int64_t i = 0; i < slots.count; i += kLanes) {
@@ -118,4 +119,5 @@ class SumWriter {
   float d_loss_ = 1;
 };
 
-NOPS_SIMD_END
+}  // namespace nops::cpu::NOPS_SIMD
+HWY_AFTER_NAMESPACE();

@@ -27,13 +27,13 @@ struct Team {
   int32_t rank = 0;
   int32_t size = 1;
   Barrier* barriers = nullptr;  // the whole team's, then one for each of kMaxSubteams
-  int32_t spins = 0;            // how long a thread waits before it sleeps
+  mutable Waiter waiter = {};
 
   void wait() const {
-    if (size > 1) barriers[0].wait(size, spins);
+    if (size > 1) barriers[0].wait(size, waiter);
   }
   void wait_in_subteam(int32_t subteam, int32_t threads) const {
-    if (threads > 1) barriers[1 + subteam].wait(threads, spins);
+    if (threads > 1) barriers[1 + subteam].wait(threads, waiter);
   }
   [[nodiscard]] Range share(int64_t count, int64_t grain = 1) const {
     return cpu::share(count, rank, size, grain);

@@ -10,7 +10,8 @@
 #include "kernels/cpu/entry_points.h"
 #include "kernels/cpu/tape.h"
 
-NOPS_SIMD_BEGIN
+HWY_BEFORE_NAMESPACE();
+namespace nops::cpu::NOPS_SIMD {
 namespace {
 
 constexpr double kImpossible = std::numeric_limits<double>::infinity();
@@ -163,4 +164,5 @@ void viterbi(const FsaParams& p, const FsaWork& work, const FsaWorker& worker,
   }
 }
 
-NOPS_SIMD_END
+}  // namespace nops::cpu::NOPS_SIMD
+HWY_AFTER_NAMESPACE();

@@ -7,10 +7,12 @@
 // D is a Highway tag. Every width of it gives the same bits in a lane.
 #pragma once
 
+#include "kernels/cpu/compensated_sum.h"
 #include "kernels/cpu/exp.h"
 #include "kernels/cpu/fsa_work.h"
 
-NOPS_SIMD_BEGIN
+HWY_BEFORE_NAMESPACE();
+namespace nops::cpu::NOPS_SIMD {
 
 // 2^31 frames of the largest cost stay above kDeadBelow; as many of kDead stay finite.
 inline constexpr float kDead = -1e25F;
@@ -27,6 +29,11 @@ struct Wide {
 template <class D>
 HWY_INLINE Wide<D> wide_zero(D d) {
   return {hn::Set(d, 1.0F), hn::Set(d, kDead)};
+}
+
+template <class D>
+HWY_INLINE Wide<D> wide_one(D d) {
+  return {hn::Set(d, 1.0F), hn::Zero(d)};
 }
 
 template <class D>
@@ -108,13 +115,64 @@ HWY_INLINE Wide<D> times(const Wide<D>& a, const Wide<D>& b) {
   return {a.m * b.m, a.e + b.e};
 }
 
-template <class D, class... More>
-HWY_INLINE Wide<D> plus(const Wide<D>& first, const More&... more) {
-  hn::Vec<D> e = first.e;
-  ((e = hn::Max(e, more.e)), ...);
-  hn::Vec<D> m = scaled(D(), first.m, first.e - e);
-  ((m = add_scaled(D(), m, more.m, more.e - e)), ...);
-  return {m, e};
+template <class D>
+HWY_INLINE Wide<D> plus(const Wide<D>& a, const Wide<D>& b) {
+  const hn::Vec<D> e = hn::Max(a.e, b.e);
+  return {add_scaled(D(), scaled(D(), a.m, a.e - e), b.m, b.e - e), e};
+}
+
+// The two factors of one term of a sum. The product of their mantissas is from 0.4 to 256.
+template <class D = Floats>
+struct Factors {
+  Wide<D> a;
+  Wide<D> b;
+
+  HWY_INLINE hn::Vec<D> exponent() const { return a.e + b.e; }
+  // The product over 2^top, where no term has a larger exponent.
+  HWY_INLINE hn::Vec<D> over(hn::Vec<D> top) const {
+    return scaled(D(), a.m * b.m, exponent() - top);
+  }
+  HWY_INLINE void add_to(CompensatedSum<D>& sum, hn::Vec<D> top) const {
+    sum.add_product(scaled(D(), a.m, exponent() - top), b.m);
+  }
+};
+
+// The sum of a few products, rounded once.
+template <class... More>
+HWY_INLINE Wide<> sum_of_products(const Factors<>& first, const More&... more) {
+  if constexpr (sizeof...(more) == 1) {
+    return plus(times(first.a, first.b), times(more.a, more.b)...);
+  }
+  Vec top = first.exponent();
+  ((top = hn::Max(top, more.exponent())), ...);
+  if constexpr (sizeof...(more) == 2) {
+    // Adding the largest last is as good for three terms, and quicker.
+    const Vec terms[] = {first.over(top), more.over(top)...};
+    const Vec larger = hn::Max(terms[0], terms[1]);
+    const Vec lesser_two = hn::Min(terms[0], terms[1]) + hn::Min(larger, terms[2]);
+    return {lesser_two + hn::Max(larger, terms[2]), top};
+  }
+  CompensatedSum<> sum;
+  first.add_to(sum, top);
+  (more.add_to(sum, top), ...);
+  return {sum.each_lane(), top};
+}
+
+// The sum of the products term(i) over a range, rounded once. A first pass finds the exponent.
+template <class D, class Term>
+HWY_INLINE Wide<D> sum_over(D d, Range range, const Term& term) {
+  if (range.size() == 0) return wide_zero(d);
+  const Factors<D> first = term(range.begin);
+  if (range.size() == 1) return times(first.a, first.b);
+  if (range.size() == 2) {
+    const Factors<D> second = term(range.begin + 1);
+    return plus(times(first.a, first.b), times(second.a, second.b));
+  }
+  hn::Vec<D> top = first.exponent();
+  for (int64_t i = range.begin + 1; i < range.end; ++i) top = hn::Max(top, term(i).exponent());
+  CompensatedSum<D> sum;
+  for (int64_t i = range.begin; i < range.end; ++i) term(i).add_to(sum, top);
+  return {sum.each_lane(), top};
 }
 
 template <class D>
@@ -167,4 +225,5 @@ struct Total {
   }
 };
 
-NOPS_SIMD_END
+}  // namespace nops::cpu::NOPS_SIMD
+HWY_AFTER_NAMESPACE();

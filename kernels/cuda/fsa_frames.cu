@@ -8,8 +8,6 @@ namespace {
 
 constexpr int kOpenThreads = 256;
 constexpr int kRowThreads = 512;
-// Far above kLargestCost, and low enough that the sum over 2^31 frames fits.
-constexpr double kLargestOffset = 1.0e9;
 
 // A whole block calls it. Gives -1 for a mask that is not ones, then zeros.
 __device__ int64_t length_of(const FsaParams& params, int64_t sequence) {
@@ -71,8 +69,11 @@ __device__ __forceinline__ void normalise_frame(const float* logits, int64_t lab
   sum = block_reduce(sum, Plus{}, shared_memory());
 
   const bool usable = sum > 0;
-  if (thread_index() == 0 && usable) {
-    const double offset = fmin(fmax(shifted_cost(shift, largest) + log(sum), 0.0), kLargestOffset);
+  // The cost of the cheapest label that the automaton uses.
+  const double offset = usable ? fmax(shifted_cost(shift, largest) + log(sum), 0.0) : 0.0;
+  if (thread_index() == 0 && offset > kLargestCost) {
+    atomicMax(&sequence.status, kNoPath);
+  } else if (thread_index() == 0) {
     const double whole = floor(offset);
     atomicAdd(&sequence.offset_whole, static_cast<unsigned long long>(whole));
     atomicAdd(&sequence.offset_fraction,

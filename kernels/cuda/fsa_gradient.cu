@@ -109,7 +109,7 @@ __global__ void __launch_bounds__(kPosteriorThreads, 2)
                  work.slot_factors[member][i * work.extents.slots + slot] = factor;
                }
                if (label < 0) return;
-               write_posterior(params, t, b, label, times({sum.mantissa, sum.exponent}, factor));
+               write_posterior(params, t, b, label, times(sum.weight(), factor));
              });
   }
 }

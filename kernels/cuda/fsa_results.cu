@@ -29,8 +29,7 @@ __global__ void __launch_bounds__(kWarp)
   if (lane_index() == 0) {
     const double cost = cost_of(sum.weight()) + static_cast<double>(sequence.offset_whole) +
                         static_cast<double>(sequence.offset_fraction) / kOffsetUnitsPerWhole;
-    status = is_bad_cost(cost) ? kNotFinite : cost > kLargestCost ? kNoPath : kOk;
-    status = max(status, sequence.status);
+    status = sequence.status == kOk && cost == INFINITY ? int32_t{kNoPath} : sequence.status;
     loss = status == kOk ? static_cast<float>(cost) : status == kNoPath ? INFINITY : NAN;
     sequence.status = status;
     if constexpr (kIsViterbi<Weight>) {

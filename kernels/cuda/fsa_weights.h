@@ -9,18 +9,17 @@
 
 namespace nops::cuda {
 
-// Mantissas are always near 1, so the exponent alone marks a weight as impossible or overflowed.
-// One score or edge stays below 2^23 (see kLargestCost). Overflow is far enough above the live
-// range that a frame cannot undo it, and impossible is far enough below that it wins a product
-// with two overflows, while four of it still fit int32.
-inline constexpr int32_t kLiveExponent = 1 << 24;
-inline constexpr int32_t kOverflowExponent = 1 << 26;
-inline constexpr int32_t kDeadExponent = -3 * (1 << 27);
+// Mantissas are always near 1, so the exponent alone marks a weight as impossible. 2^31 frames of
+// the largest cost stay above kDeadBelow, and as many of kDeadExponent stay finite. Exponents add
+// exactly up to 2^24, and are rounded beyond.
+inline constexpr float kDeadExponent = -1e25F;
+inline constexpr float kDeadBelow = -1e20F;
 inline constexpr double kLn2 = 0.693147180559945309;
 
 // 2^exponent for exponent <= 127, and 0 from -127 down.
-__device__ __forceinline__ float power_of_two(int32_t exponent) {
-  return __int_as_float((max(exponent, -127) + 127) << 23);
+__device__ __forceinline__ float power_of_two(float exponent) {
+  // The addition leaves the biased exponent in the low bits.
+  return __uint_as_float(__float_as_uint(fmaxf(exponent, -127.0F) + (0x1.8p23F + 127)) << 23);
 }
 
 __device__ __forceinline__ Wide times(Wide a, Wide b) {
@@ -28,11 +27,11 @@ __device__ __forceinline__ Wide times(Wide a, Wide b) {
 }
 __device__ __forceinline__ double times(double a, double b) { return a + b; }
 
-__device__ __forceinline__ bool is_dead(Wide a) { return a.exponent < kDeadExponent / 2; }
+__device__ __forceinline__ bool is_dead(Wide a) { return a.exponent < kDeadBelow; }
 
 // For a weight that should be at most 1. Inputs beyond the range cannot make it infinite.
 __device__ __forceinline__ float probability_of(Wide a) {
-  return a.mantissa * power_of_two(min(a.exponent, 8));
+  return a.mantissa * power_of_two(fminf(a.exponent, 8.0F));
 }
 
 __device__ __forceinline__ double cost_of(Wide a) {
@@ -54,7 +53,7 @@ __device__ __forceinline__ Weight certain() {
   if constexpr (kIsViterbi<Weight>) {
     return 0.0;
   } else {
-    return {1.0F, 0};
+    return {1.0F, 0.0F};
   }
 }
 
@@ -76,7 +75,7 @@ __device__ __forceinline__ Weight weight_of(double cost) {
     tail = fmaf(r, tail, 1.0F / 24);
     tail = fmaf(r, tail, 1.0F / 6);
     tail = fmaf(r, tail, 1.0F / 2);
-    return {1.0F + fmaf(r * r, tail, r), static_cast<int32_t>(exponent)};
+    return {1.0F + fmaf(r * r, tail, r), static_cast<float>(exponent)};
   }
 }
 
@@ -109,50 +108,58 @@ __device__ __forceinline__ float shift_of_frame(const float* logits, const int32
 template <class Weight>
 struct Sum;
 
-// Compensated, so that a row of very many edges is as accurate as a short one.
+// Rounded once, in weight(), however many terms it has. A plain float sum would drop each of a
+// peaked frame's many small terms, and so err the same way on every frame.
 template <>
 struct Sum<Wide> {
-  float mantissa;
-  int32_t exponent;
-  float excess;
+  float high;
+  float low;  // what rounding has taken from `high`
+  float exponent;
 
   static __device__ __forceinline__ Sum of(Wide term, int /*position*/) {
-    return {term.mantissa, term.exponent, 0.0F};
+    return {term.mantissa, 0.0F, term.exponent};
   }
 
   template <int kCount>
   static __device__ __forceinline__ Sum of(const Wide (&terms)[kCount], int /*first*/,
                                            int /*step*/) {
-    Sum sum{0.0F, terms[0].exponent, 0.0F};
-    for (const Wide& term : terms) sum.exponent = max(sum.exponent, term.exponent);
-    for (const Wide& term : terms) {
-      sum.mantissa = fmaf(term.mantissa, power_of_two(term.exponent - sum.exponent), sum.mantissa);
-    }
+    float top = terms[0].exponent;
+    for (const Wide& term : terms) top = fmaxf(top, term.exponent);
+    Sum sum{terms[0].mantissa * power_of_two(terms[0].exponent - top), 0.0F, top};
+    for (int k = 1; k < kCount; ++k)
+      sum.add(terms[k].mantissa * power_of_two(terms[k].exponent - top));
     return sum;
   }
 
+  // Dekker's Fast2Sum.
+  __device__ __forceinline__ void add(float term) {
+    const float next = high + term;
+    low += fminf(high, term) - (next - fmaxf(high, term));
+    high = next;
+  }
+
   __device__ __forceinline__ void add(const Sum& other) {
-    const int32_t top = max(exponent, other.exponent);
-    const float scale = power_of_two(exponent - top);
-    const float own = mantissa * scale;
-    const float added = other.mantissa * power_of_two(other.exponent - top) - excess * scale;
-    mantissa = own + added;
-    excess = (mantissa - own) - added;
-    exponent = top;
+    const float top = fmaxf(exponent, other.exponent);
+    const float own_scale = power_of_two(exponent - top);
+    const float other_scale = power_of_two(other.exponent - top);
+    *this = {high * own_scale, low * own_scale + other.low * other_scale, top};
+    add(other.high * other_scale);
+    // Carrying keeps `low` small, and with it its own rounding.
+    const float carried = high + low;
+    low -= carried - high;
+    high = carried;
   }
 
   [[nodiscard]] __device__ __forceinline__ Sum of_lane_above(int offset) const {
-    return {__shfl_down_sync(kAllLanes, mantissa, offset),
-            __shfl_down_sync(kAllLanes, exponent, offset), 0.0F};
+    return {__shfl_down_sync(kAllLanes, high, offset), __shfl_down_sync(kAllLanes, low, offset),
+            __shfl_down_sync(kAllLanes, exponent, offset)};
   }
 
-  // With the mantissa in [1, 2) and the exponent live, dead or overflowed.
+  // With the mantissa in [1, 2).
   [[nodiscard]] __device__ __forceinline__ Wide weight() const {
-    const int32_t bits = __float_as_int(mantissa);
-    const int32_t exact = exponent + (bits >> 23) - 127;
-    const int32_t capped = exact > kLiveExponent ? kOverflowExponent : exact;
+    const int32_t bits = __float_as_int(high + low);
     return {__int_as_float((bits & 0x007fffff) | 0x3f800000),
-            exact < -kLiveExponent ? kDeadExponent : capped};
+            exponent + static_cast<float>((bits >> 23) - 127)};
   }
 
   [[nodiscard]] __device__ __forceinline__ Wide record() const { return weight(); }

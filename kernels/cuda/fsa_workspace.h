@@ -27,7 +27,7 @@ namespace nops::cuda {
 // mantissa * 2^exponent, and double for Viterbi, where it is a cost.
 struct alignas(8) Wide {
   float mantissa;
-  int32_t exponent;
+  float exponent;  // a whole number
 };
 
 template <class Weight>

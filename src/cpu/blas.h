@@ -1,4 +1,4 @@
-// Who computes the large matrix products: OpenBLAS, or our own kernel where it has none that fits.
+// OpenBLAS, for the large matrix products. A build links either openblas.cpp or no_openblas.cpp.
 #pragma once
 
 #include <string>
@@ -8,8 +8,7 @@
 namespace nops::cpu {
 
 struct Blas {
-  void (*multiply)(const Product&);
-  int32_t max_callers;
+  ExternalMultiply multiply;  // null where the built-in product is to be used
   std::string description;
 };
 

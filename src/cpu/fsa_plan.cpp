@@ -54,8 +54,8 @@ void take_for_sums(Arena& arena, const FsaParams& p, int64_t lanes, FsaWorker& w
   const int64_t states = round_up(most.states, kPad);
   worker.slot_sums = take_wide(arena, most.slots, lanes);
   worker.slot_pairs = arena.take<float>(2, round_up(most.slots, kPad));
-  worker.state_posteriors = take_wide(arena, states);
-  worker.state_floats = arena.take<float>(states);
+  worker.state_posteriors = take_wide(arena, states + most.nodes);
+  worker.state_floats = arena.take<float>(states + most.nodes);
   if (p.operation == FsaOperation::kCtcLoss) {
     worker.returning[0].m = arena.take<float>(4, states);
     return;
@@ -64,9 +64,13 @@ void take_for_sums(Arena& arena, const FsaParams& p, int64_t lanes, FsaWorker& w
   worker.out_weights = take_wide(arena, most.edges);
   worker.finals = take_wide(arena, states);
   worker.node_values = take_wide(arena, std::max(most.nodes, states), lanes);
+  worker.plain_in_weights = arena.take<double>(round_up(most.edges, kPad));
+  worker.plain_out_weights = arena.take<double>(round_up(most.edges, kPad));
+  worker.plain_values = arena.take<double>(std::max(most.nodes, states), lanes);
   for (WideArray& row : worker.returning) row = take_wide(arena, states, lanes);
   worker.diagonal_weights = take_wide(arena, states + 2 * kPad, kMaxDiagonals);
-  worker.slot_state = arena.take<int32_t>(most.nodes);
+  worker.irregular_targets = arena.take<int32_t>(states);
+  worker.slot_share = arena.take<uint32_t>(most.nodes);
   if (p.d_weights.present) {
     worker.edge_counts = arena.take<float>(most.edges, lanes);
     worker.diagonal_counts = arena.take<float>(states, kMaxDiagonals);

@@ -160,11 +160,13 @@ double level2_cache_bytes() {
 
 // The split with the fewest cycles per frame, by a rough model of one core: it multiplies one
 // vector a cycle, and has to fetch its weights from some cache on every frame.
-LstmSplit choose_split(const LstmParams& p, int64_t rows, int64_t lanes, int32_t threads) {
+LstmSplit choose_split(const LstmParams& p, int64_t rows, int64_t lanes, const Team& team) {
   constexpr double kLevel2BytesPerCycle = 32;
   constexpr double kLevel3BytesPerCycle = 16;
-  constexpr double kBarrierCycles = 1200;  // with fetching the others' h
   constexpr double kGateCycles = 100;
+  // With fetching the others' h; or with a thread that has to be woken.
+  const double barrier_cycles = team.waiter.spins > 0 ? 1200 : 200000;
+  const int32_t threads = team.size;
   const int64_t vectors = ceil_div(p.cells, lanes);
   const double fill =
       static_cast<double>(rows) / static_cast<double>(std::max<int64_t>(1, p.visits * p.sequences));
@@ -183,7 +185,7 @@ LstmSplit choose_split(const LstmParams& p, int64_t rows, int64_t lanes, int32_t
     const double multiplying = own_rows * own_vectors * depth;
     const double cycles = std::max(fetching, multiplying) + std::min(fetching, multiplying) / 4 +
                           own_rows * own_vectors * (projection + kGateCycles) +
-                          (parts > 1 ? kBarrierCycles : 0);
+                          (parts > 1 ? barrier_cycles : 0);
     if (cycles < fewest) {
       fewest = cycles;
       best = {static_cast<int32_t>(groups), parts};
@@ -212,7 +214,6 @@ void run_lstm(const LstmParams& params, Buffer scratch, const KernelTable& kerne
   if (params.training) attach_saved(params, padding_hash, work);
   std::fill_n(work.zeros, work.padded_cells, 0.0F);
   work.multiply = blas.multiply;
-  work.max_multipliers = blas.max_callers;
 
   // In multiply-adds. Fetching or packing the weights counts as two more rows.
   constexpr double kWorkPerThread = 1 << 16;
@@ -220,7 +221,7 @@ void run_lstm(const LstmParams& params, Buffer scratch, const KernelTable& kerne
   const double total = static_cast<double>((rows + 2) * params.cells) *
                        static_cast<double>(4 * (params.cells + params.input_width) + 100);
   run_team(threads_for(total, kWorkPerThread, threads), [&](const Team& team) {
-    const LstmSplit split = choose_split(params, rows, kernels.lanes, team.size);
+    const LstmSplit split = choose_split(params, rows, kernels.lanes, team);
     (params.backward ? kernels.lstm_backward : kernels.lstm_forward)(params, work, split, team);
   });
 }

@@ -7,7 +7,7 @@
 
 namespace nops::cpu {
 
-// What a context's thread option means now: OpenMP's default for 0, and 1 after a fork.
+// What a context's thread option means now: OpenMP's default for 0, and 1 after a fork or exit.
 int32_t usable_threads(int32_t option);
 
 // The threads that `work` repays, when one is worth waking for `work_per_thread`.

@@ -95,8 +95,8 @@ std::unique_ptr<Backend> make_cuda_backend(const nops_context_options& options) 
 }
 
 const Sizer& cuda_sizer() {
-  static const cuda::Sizing<Sizer> sizer;
-  return sizer;
+  static const Immortal<cuda::Sizing<Sizer>> sizer;
+  return sizer.value;
 }
 
 int32_t cuda_device_count() { return cuda::count_devices(); }

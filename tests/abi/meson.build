@@ -10,6 +10,18 @@ endif
 test('symbols', find_program('check-symbols'), args: nativeops.get_shared_lib())
 
 test(
+  'unload',
+  executable(
+    'unload',
+    'unload.c',
+    include_directories: public_include,
+    dependencies: cpp.find_library('dl', required: false),
+  ),
+  args: nativeops.get_shared_lib(),
+  env: {'OMP_WAIT_POLICY': 'active', 'NATIVEOPS_OVERSUBSCRIBE': '1'},
+)
+
+test(
   'allocation',
   executable(
     'allocation-tests',

@@ -1,10 +1,10 @@
-// cuBLAS: every call is checked against its documentation, and OpenBLAS computes the products.
-#include <cblas.h>
+// cuBLAS: every call is checked against its documentation, and the CPU backend multiplies.
 #include <cublas_v2.h>
 
 #include <algorithm>
 #include <vector>
 
+#include "src/cpu/simd_paths.h"
 #include "tests/emulator/emulator.h"
 #include "tests/emulator/memory.h"
 
@@ -51,8 +51,9 @@ const float* in_precision(cublasMath_t mode, Range range, std::vector<float>& co
   return copy.data();
 }
 
-CBLAS_TRANSPOSE cblas_operation(cublasOperation_t operation) {
-  return operation == CUBLAS_OP_T ? CblasTrans : CblasNoTrans;
+nops::Matrix<const float> matrix_of(const float* data, cublasOperation_t operation, int leading) {
+  const nops::Matrix<const float> column_major{data, 1, leading, true};
+  return operation == CUBLAS_OP_T ? column_major.transposed() : column_major;
 }
 
 }  // namespace
@@ -120,12 +121,17 @@ cublasStatus_t cublasSgemm_v2(cublasHandle_t handle, cublasOperation_t a_operati
   }
 
   ++emu::counters().matrix_products;
-  emu::enqueue("cublasSgemm", handle->stream, [=, state = *handle, alpha = *alpha, beta = *beta] {
+  if (*alpha != 1 || (*beta != 0 && *beta != 1))
+    emu::fault("only c = a b and c += a b are emulated");
+  emu::enqueue("cublasSgemm", handle->stream, [=, state = *handle, accumulate = *beta == 1] {
     std::vector<float> a_copy;
     std::vector<float> b_copy;
-    cblas_sgemm(CblasColMajor, emu::cblas_operation(a_operation), emu::cblas_operation(b_operation),
-                m, n, k, alpha, emu::in_precision(state.mode, a_range, a_copy), lda,
-                emu::in_precision(state.mode, b_range, b_copy), ldb, beta, c, ldc);
+    const auto left =
+        emu::matrix_of(emu::in_precision(state.mode, a_range, a_copy), a_operation, lda);
+    const auto right =
+        emu::matrix_of(emu::in_precision(state.mode, b_range, b_copy), b_operation, ldb);
+    nops::cpu::simd_path(NOPS_SIMD_BEST)
+        .kernels.gemm({m, n, k, left, right, {c, 1, ldc, true}, accumulate});
     emu::poison(state.workspace, std::min(state.workspace_bytes, emu::kWorkspaceAlignment));
   });
   return CUBLAS_STATUS_SUCCESS;

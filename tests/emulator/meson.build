@@ -56,10 +56,9 @@ emulator = static_library(
     'library.cpp',
     'memory.cpp',
     'streams.cpp',
-  ),
+  ) + no_blas_sources,
   include_directories: emulator_include,
   implicit_include_directories: false,
-  dependencies: openblas,
   override_options: ['optimization=2'],
 )
 
@@ -88,7 +87,6 @@ foreach name, parts : {
 endforeach
 emulated_tests = emulated_programs['nativeops-emulated-tests']
 
-# One thread: OpenBLAS stands in for cuBLAS, and the products are small.
 emulator_env = test_env + {'NATIVEOPS_TEST_BACKENDS': 'cuda', 'OMP_NUM_THREADS': '1'}
 test('emulator', emulated_tests, args: '[emulator]', env: emulator_env, suite: 'emulator', timeout: 300)
 test('emulated example', emulated_programs['emulated-example'], env: emulator_env, suite: 'emulator')

@@ -49,24 +49,30 @@ FsaCase two_ways(int64_t frames, int64_t sequences, double first_cost, double se
   return fsa;
 }
 
-// Out of range a loss is coarse, or else infinite with the given status. It never wraps around.
+// Out of range a loss is coarse, and its gradient finite.
+void expect_coarse(const Results& results, const Results& reference, const FsaCase& fsa,
+                   double tolerance) {
+  const char* name = results.has("cost") ? "cost" : "loss";
+  expect_equal(results, "status", filled({fsa.sequences()}, NOPS_SEQUENCE_OK));
+  expect_close(results, name, reference[name], tolerance, 1e-3);
+  if (results.has("d_scores")) expect_close(results, "d_scores", filled(fsa.scores.shape, 0), 2);
+}
+
+// `status` is OK unless one cost alone is out of range, which counts as infinite.
 void expect_coarse_or(const FsaCase& fsa, int32_t status, double tolerance) {
   const Results reference = reference_fsa(fsa);
   for (const Backend& backend : kernel_backends()) {
     for (const Op op : fsa.operations()) {
       if (op == Op::kBaumWelch) continue;
       const Results results = run_fsa(backend, op, fsa);
-      const char* name = op == Op::kViterbi ? "cost" : "loss";
-      if (is_ok(results, 0)) {
-        expect_close(results, name, reference[name], tolerance, 1e-3);
-        if (results.has("d_scores")) {
-          expect_close(results, "d_scores", filled(fsa.scores.shape, 0), 2);  // finite
-        }
+      if (status == NOPS_SEQUENCE_OK) {
+        expect_coarse(results, reference, fsa, tolerance);
         continue;
       }
       const bool no_path = status == NOPS_SEQUENCE_NO_PATH;
       expect_equal(results, "status", filled({fsa.sequences()}, status));
-      expect_equal(results, name, filled({fsa.sequences()}, no_path ? kInf : kNan));
+      expect_equal(results, op == Op::kViterbi ? "cost" : "loss",
+                   filled({fsa.sequences()}, no_path ? kInf : kNan));
       if (results.has("d_scores")) {
         expect_equal(results, "d_scores", filled(fsa.scores.shape, no_path ? 0 : kNan));
       }
@@ -184,7 +190,8 @@ TEST_CASE("fsa: totals beyond the range never wrap around", "[fsa]") {
     for (const int64_t sequences : {1, 2}) {
       for (const double sign : {1, -1}) {
         CAPTURE(frames, cost, sequences, sign);
-        const int32_t status = sign > 0 ? NOPS_SEQUENCE_NO_PATH : NOPS_SEQUENCE_NOT_FINITE;
+        int32_t status = sign > 0 ? NOPS_SEQUENCE_NO_PATH : NOPS_SEQUENCE_NOT_FINITE;
+        if (cost < 5e6) status = NOPS_SEQUENCE_OK;
         FsaCase fsa = two_ways(frames, sequences, sign * cost, sign * cost);
         expect_coarse_or(fsa, status, 0);
         fsa.set_targets(filled({sequences, 1}, 1, NOPS_INT32));
@@ -194,18 +201,53 @@ TEST_CASE("fsa: totals beyond the range never wrap around", "[fsa]") {
   }
 }
 
-TEST_CASE("fsa: a total that leaves the range and returns is right or infinite", "[fsa]") {
+TEST_CASE("fsa: a total that leaves the range and returns is coarse", "[fsa]") {
   for (const double sign : {1, -1}) {
     for (const int64_t sequences : {1, 2}) {
       CAPTURE(sign, sequences);
       FsaCase fsa = two_ways(80, sequences, sign * 9e5, sign * 9e5);
       for (int64_t i = fsa.scores.size() / 2; i < fsa.scores.size(); ++i) fsa.scores(i) *= -1;
-      const int32_t status = sign > 0 ? NOPS_SEQUENCE_NO_PATH : NOPS_SEQUENCE_NOT_FINITE;
-      expect_coarse_or(fsa, status, 1000);
+      expect_coarse_or(fsa, NOPS_SEQUENCE_OK, 1000);
       fsa.set_targets(filled({sequences, 1}, 1, NOPS_INT32));
-      expect_coarse_or(fsa, status, 1000);
+      expect_coarse_or(fsa, NOPS_SEQUENCE_OK, 1000);
     }
   }
+}
+
+TEST_CASE("fsa: a diverged model has a finite loss", "[fsa]") {
+  Random random(3);
+  FsaCase fsa;
+  fsa.kind = NOPS_KIND_LOGITS;
+  fsa.scores = random.normals({300, 1, 6});
+  fsa.set_targets(ints({1, 4}, {1, 2, 2, 3}));
+  const auto lead_by = [&](int64_t label, double lead) {
+    for (int64_t t = 0; t < fsa.frames(); ++t) fsa.scores(t, 0, label) = lead;
+  };
+  // The lead of a label outside the target leaves the gradient as accurate as ever.
+  lead_by(5, 5e4);
+  REQUIRE(std::abs(reference_fsa(fsa)["loss"](0) - 1.5e7) < 1e3);
+  check_fsa(fsa);
+  // A blank that far ahead makes each of the target's labels cost as much.
+  lead_by(0, 4e6);
+  expect_coarse_or(fsa, NOPS_SEQUENCE_OK, 0);
+  lead_by(5, 1e30);
+  expect_coarse_or(fsa, NOPS_SEQUENCE_NO_PATH, 0);
+  // Log-probabilities of the same size.
+  fsa.kind = NOPS_KIND_LOG_PROB;
+  for (double& score : fsa.scores.values) score = static_cast<float>(random.normal() - 5e4);
+  expect_coarse_or(fsa, NOPS_SEQUENCE_OK, 0);
+}
+
+TEST_CASE("fsa: a useless branch has no effect, unless its weight counts as -inf", "[fsa]") {
+  FsaCase fsa = two_ways(20, 1, 0.5, 0.25);
+  fsa.automata.final_states = ints({1});
+  const std::vector<Op> operations{Op::kFullSum, Op::kFullSumGradient, Op::kViterbi};
+  for (const double weight : {-9e5, -4.9e6}) {
+    fsa.automata.edges[3].weight = weight;
+    check_fsa(fsa, reference_fsa(fsa), operations);
+  }
+  fsa.automata.edges[3].weight = -1e7;
+  expect_coarse_or(fsa, NOPS_SEQUENCE_NOT_FINITE, 0);
 }
 
 }  // namespace

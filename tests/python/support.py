@@ -13,7 +13,7 @@ ROOT = Path(__file__).resolve().parents[2]
 VECTORS = ROOT / "tests/vectors"
 
 
-def python(*arguments, env=None, cwd=None, returncode=0):
+def python(*arguments, env=None, cwd=None, returncode=0, timeout=900):
     """Runs this Python with this nativeops. The timeout only ends a hang."""
     variables = os.environ | (env or {})
     if variables.get("PYTHONPATH"):
@@ -21,7 +21,13 @@ def python(*arguments, env=None, cwd=None, returncode=0):
         variables["PYTHONPATH"] = os.pathsep.join(str(Path(f).absolute()) for f in folders)
     command = [sys.executable, *map(str, arguments)]
     done = subprocess.run(
-        command, env=variables, cwd=cwd, capture_output=True, text=True, timeout=900, check=False
+        command,
+        env=variables,
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        check=False,
     )
     assert done.returncode == returncode, done.stdout + done.stderr
     return done

@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 
 import numpy as np
 import pytest
@@ -10,12 +11,15 @@ import nativeops
 from support import ROOT, call_everything, ctc_inputs, lstm_inputs, python
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def emulated():
     """The environment that makes the package load the emulated library."""
     for folder in ("build-release", "build"):
         library = ROOT / folder / "tests/python/libcuda.so.1"
         if library.exists():
+            # An old build would pass whatever has changed since.
+            target = ["ninja", "-C", ROOT / folder, "tests/python/libcuda.so.1"]
+            subprocess.run(target, check=True)
             return {"NATIVEOPS_LIBRARY": str(library)}
     pytest.skip("the CUDA emulator is not built: run `./run test cpp` first")
 

@@ -2,6 +2,7 @@
 # cuda_dependencies. nvcc is run directly, so that it gets none of the host compiler's flags.
 cuda_sources = files('../../../src/no_cuda.cpp')
 cuda_dependencies = []
+cuda_link_args = []  # the same libraries, for the CMake package
 
 cuda_feature = get_option('cuda').disable_auto_if(meson.is_cross_build())
 nvcc = find_program('nvcc', required: cuda_feature, version: '>=12.0')
@@ -88,4 +89,8 @@ foreach source : cuda_kernel_sources
   )
 endforeach
 cuda_dependencies = [cuda_toolkit]
+foreach folder : toolkit_libraries
+  cuda_link_args += '-L' + folder
+endforeach
+cuda_link_args += ['-lcudart_static', '-ldl', '-lrt']
 summary('GPU architectures', ', '.join(gpu_archs))

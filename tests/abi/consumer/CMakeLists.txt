@@ -12,3 +12,9 @@ list(TRANSFORM NATIVEOPS_STATIC_LDFLAGS REPLACE "^-lnativeops$" "-l:libnativeops
 add_executable(with-static main.c)
 target_include_directories(with-static PRIVATE ${NATIVEOPS_INCLUDE_DIRS})
 target_link_libraries(with-static ${NATIVEOPS_STATIC_LDFLAGS})
+
+find_package(nativeops 1.0 REQUIRED)
+add_executable(package-shared main.c)
+target_link_libraries(package-shared nativeops::nativeops)
+add_executable(package-static main.c)
+target_link_libraries(package-static nativeops::static)
