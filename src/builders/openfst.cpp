@@ -34,10 +34,20 @@ std::string in_quotes(std::string_view field) {
   return text + (field.size() > kMaxShown ? "...'" : "'");
 }
 
+// For the OpenFst commands that messages advise.
+const char* acceptor_flag(bool acceptor) { return acceptor ? " --acceptor" : ""; }
+
 // The text without a byte order mark. UTF-16, which Windows shells write, is narrowed into `copy`.
-std::string_view plain_text(std::string_view bytes, std::string& copy) {
-  if (bytes.starts_with("\xd6\xfd\xb2\x7e")) {
-    fail(NOPS_ERROR_PARSE, "line 1: this is a binary .fst file; turn it into text with fstprint");
+std::string_view plain_text(std::string_view bytes, std::string& copy, bool acceptor) {
+  constexpr auto kFstMagic = "\xd6\xfd\xb2\x7e"sv;
+  if (bytes.starts_with(kFstMagic)) {
+    fail(NOPS_ERROR_PARSE, "line 1: this is a binary .fst file; turn it into text with `fstprint",
+         acceptor_flag(acceptor), " --numeric`");
+  }
+  const size_t key_end = bytes.find_first_of(" \n");
+  if (key_end != bytes.npos && bytes.substr(key_end + 1).starts_with(kFstMagic)) {
+    fail(NOPS_ERROR_PARSE, "line 1: this is a binary Kaldi archive, with the key ",
+         in_quotes(bytes.substr(0, key_end)), "; turn it into text with `fstcopy ark:- ark,t:-`");
   }
   if (bytes.starts_with("\x1f\x8b")) {
     fail(NOPS_ERROR_PARSE, "line 1: this is a binary file, compressed by gzip; unpack it first");
@@ -65,23 +75,56 @@ bool is_real(std::string_view field) {
   return parse(field, value) == std::errc{};
 }
 
+// Removes the first line from `text`, with its line ending of any kind.
+std::string_view take_line(std::string_view& text) {
+  const auto is_break = [](char c) { return c == '\n' || c == '\r'; };
+  const std::string_view line(text.begin(), std::find_if(text.begin(), text.end(), is_break));
+  text.remove_prefix(line.size());
+  text.remove_prefix(text.starts_with("\r\n") ? 2 : text.empty() ? 0 : 1);
+  return line;
+}
+
+using Fields = std::array<std::string_view, 5>;
+
+// Returns the count of all fields, of which it keeps the first five.
+size_t split(std::string_view line, Fields& fields) {
+  constexpr auto kSpaces = " \t\f\v"sv;
+  size_t count = 0;
+  for (size_t at = line.find_first_not_of(kSpaces); at != line.npos; ++count) {
+    const size_t end = line.find_first_of(kSpaces, at);
+    if (count < fields.size()) fields[count] = line.substr(at, end - at);
+    at = line.find_first_not_of(kSpaces, end);
+  }
+  return count;
+}
+
+// k2's text fails on some earlier line, whose advice would be wrong for it.
+void refuse_if_k2(std::string_view text) {
+  for (int64_t line = 1; !text.empty(); ++line) {
+    Fields fields;
+    if (split(take_line(text), fields) < 3 || fields[2] != "-1") continue;
+    fail(NOPS_ERROR_PARSE, "line ", line,
+         ": the label -1 ends a path in k2's text, whose weights are scores and whose labels start",
+         " at 0. Turn it into OpenFst's with `awk 'NF > 2 {printf \"%s %s %d %.9g\\n\", $1, $2,",
+         " $3 + 1, (NF > 3 ? -$NF : 0); next} 1'`, and set acceptor");
+  }
+}
+
 class Reader {
  public:
-  Reader(const Args& args, Plan& plan)
+  Reader(const Args& args, Plan& plan, std::string_view text)
       : acceptor_(args.acceptor != 0),
         label_offset_(args.has_label_offset != 0 ? args.label_offset : 1),
         hint_(args.has_label_offset != 0 ? "" : " and has_label_offset to 1"),
-        plan_(plan) {}
+        plan_(plan),
+        text_(text) {}
 
-  OwnedLists read(std::string_view text) {
-    while (!text.empty()) {
-      const auto is_break = [](char c) { return c == '\n' || c == '\r'; };
-      const size_t length = std::find_if(text.begin(), text.end(), is_break) - text.begin();
+  OwnedLists read() {
+    for (std::string_view rest = text_; !rest.empty();) {
       ++line_;
-      read_line(text.substr(0, length));
-      text.remove_prefix(length);
-      text.remove_prefix(text.starts_with("\r\n") ? 2 : text.empty() ? 0 : 1);
+      read_line(take_line(rest));
     }
+    if (!lone_first_field_.empty() && is_archive()) refuse_key();
     if (lists_.finals.empty()) {
       line_ = std::max<int64_t>(line_, 1);
       refuse(lists_.sequences.empty() ? "the text is empty, so it has no final state"
@@ -95,20 +138,47 @@ class Reader {
  private:
   template <class... Parts>
   [[noreturn]] void refuse(const Parts&... parts) const {
+    refuse_if_k2(text_);
     fail(NOPS_ERROR_PARSE, "line ", line_, ": ", parts...);
+  }
+
+  // A Kaldi archive's numeric key reads as a start state that is final. Kaldi writes a space after
+  // the key and a blank line after the automaton. Without those, the key shows by being a start
+  // that leads nowhere, or that the first edge cannot follow.
+  [[nodiscard]] bool is_archive() const {
+    const auto& edges = lists_.edges;
+    if (edges.empty()) return false;
+    if (text_.starts_with(concat(lone_first_field_, " \n")) && text_.ends_with("\n\n")) return true;
+    const int32_t start = lists_.sequences[0].start;
+    const int32_t first = edges[0].from;
+    const auto leaves_start = [&](const auto& edge) { return edge.from == start; };
+    const auto enters_first = [&](const auto& edge) {
+      return edge.to == first && edge.from != first;
+    };
+    return first != start &&
+           (std::ranges::none_of(edges, leaves_start) || std::ranges::none_of(edges, enters_first));
+  }
+
+  [[noreturn]] void refuse_key() {
+    line_ = first_line_;
+    refuse(in_quotes(lone_first_field_),
+           " looks like the key of a Kaldi archive, or a title. Remove this line, and keep one",
+           " automaton in each file. The first line names the start state; to make that final, put",
+           " the weight 0 after it");
   }
 
   void read_line(std::string_view line) {
     if (line.find('\0') != line.npos) refuse("a zero byte: this is a binary file, not text");
-    std::array<std::string_view, 5> fields;
-    size_t count = 0;
-    constexpr auto kSpaces = " \t\f\v"sv;
-    for (size_t at = line.find_first_not_of(kSpaces); at != line.npos; ++count) {
-      const size_t end = line.find_first_of(kSpaces, at);
-      if (count < fields.size()) fields[count] = line.substr(at, end - at);
-      at = line.find_first_not_of(kSpaces, end);
-    }
+    Fields fields;
+    const size_t count = split(line, fields);
     if (count == 0) return;
+    if (lists_.sequences.empty() && count == 1) {
+      lone_first_field_ = fields[0];
+      first_line_ = line_;
+      int32_t number = 0;
+      const bool has_own_advice = has_other_separator(fields[0]) || fields[0].starts_with('#');
+      if (parse(fields[0], number) != std::errc{} && !has_own_advice) refuse_key();
+    }
 
     const int32_t state = index("state", fields[0]);
     if (lists_.sequences.empty()) lists_.sequences.push_back({state, state});
@@ -137,6 +207,7 @@ class Reader {
 
   // The output label is dropped, but one that is no index shows that the file is misread.
   void check_output(std::string_view field, size_t count) const {
+    if (count == 4 && std::ranges::count(field, ',') == 2) (void)weight(field);
     int32_t value = 0;
     if (count == 4 && (parse(field, value) != std::errc{} || value < 0) && is_real(field)) {
       refuse("the output label ", in_quotes(field),
@@ -157,9 +228,14 @@ class Reader {
              " no decimal comma");
     }
     if (field.starts_with('#')) {
-      refuse(subject, " is not a number; the format has no comments, and symbols are not read");
+      refuse(
+          subject,
+          " is not a number; remove comments, which the format lacks, and put numbers for symbols");
     }
-    refuse(subject, " is not a number; if it is a symbol, print the file without symbol tables");
+    refuse(subject,
+           " is not a number; if it is a symbol, put numbers in its place with `fstcompile",
+           acceptor_ ? " --acceptor --isymbols=FILE" : " --isymbols=FILE --osymbols=FILE",
+           " | fstprint", acceptor_flag(acceptor_), "`");
   }
 
   // "0,1,2" or "0;1;2", as spreadsheets save it, or a no-break space after a number.
@@ -170,9 +246,14 @@ class Reader {
   [[nodiscard]] int32_t label(std::string_view field) const {
     const int64_t input = index(acceptor_ ? "label" : "input label", field);
     if (input == 0 && label_offset_ > 0) {
+      // fstrmepsilon removes only edges whose output is epsilon too, and adds up in the arc type.
+      const char* flag = acceptor_flag(acceptor_);
       refuse("the input label 0 is epsilon, below the label offset ", label_offset_,
-             ". Every edge consumes a frame: remove epsilons with fstrmepsilon or, if 0 is a real",
-             " label, set label_offset to 0", hint_);
+             ". If 0 is a real label, set label_offset to 0", hint_,
+             ". Otherwise remove the epsilons, since every edge consumes a frame: `fstcompile",
+             flag, " --arc_type=log | fstproject | fstrmepsilon | fstprint", flag,
+             "` keeps the sum over paths. For viterbi leave out --arc_type=log, which keeps the "
+             "best path");
     }
     if (input < label_offset_) {
       refuse("the input label ", input, " is below the label offset ", label_offset_);
@@ -195,8 +276,17 @@ class Reader {
     const std::string subject = "the weight " + in_quotes(field);
     if (error == std::errc{}) refuse(subject, " is NaN or -inf; a weight is finite or Infinity");
     if (error != std::errc::invalid_argument) refuse(subject, " has an exponent out of range");
-    if (field.find(',') != field.npos) {
-      refuse(subject, " has a comma; write a decimal point in place of a decimal comma");
+    const auto commas = std::ranges::count(field, ',');
+    if (commas == 1) {
+      refuse(subject,
+             " has a comma. If that is a decimal comma, write a point. If these are the graph",
+             " cost and the acoustic cost of a Kaldi lattice, write their sum, or the graph cost",
+             " alone where the scores replace the other");
+    }
+    if (commas == 2) {
+      refuse(subject,
+             " has commas, as in a compact Kaldi lattice, whose edges span several frames;",
+             " expand the archive with `lattice-copy --write-compact=false ark:- ark,t:-`");
     }
     refuse(subject, " is not a number");
   }
@@ -211,6 +301,9 @@ class Reader {
   int64_t label_offset_;
   const char* hint_;
   Plan& plan_;
+  std::string_view text_;
+  std::string_view lone_first_field_;  // of a first line that has no other
+  int64_t first_line_ = 0;
   int64_t line_ = 0;
   OwnedLists lists_;
   std::unordered_map<int32_t, size_t> final_positions_;
@@ -228,7 +321,7 @@ Plan make_plan(Args& args) {
   plan.check_inputs(kTable, &args);
   const std::string_view bytes(static_cast<const char*>(args.text.data), args.text.shape[0]);
   std::string narrowed;
-  OwnedLists lists = Reader(args, plan).read(plain_text(bytes, narrowed));
+  OwnedLists lists = Reader(args, plan, plain_text(bytes, narrowed, args.acceptor != 0)).read();
   plan.counts.sequences = 1;
   plan.counts.finals = std::ssize(lists.finals);
   plan.counts.has_finals = 1;

@@ -1,0 +1,119 @@
+"""What the graph reader's messages advise leads to the right loss, with OpenFst's own tools."""
+
+import math
+import re
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+
+import nativeops
+
+needs_openfst = pytest.mark.skipif(not shutil.which("fstcompile"), reason="needs OpenFst's tools")
+ROUTES = "0 1 0 0 0.693147\n0 2 0 0 0.693147\n1 3 0 0\n2 3 0 0\n3 4 1 1\n4\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, **options):
+        (tmp_path / "graph").write_bytes(text.encode() if isinstance(text, str) else text)
+        return nativeops.read_fsa(tmp_path / "graph", **options)
+
+    return read
+
+
+@pytest.fixture
+def advice(read):
+    """The command in the message that refuses a text."""
+
+    def advice(text, **options):
+        with pytest.raises(ValueError, match="`") as refusal:
+            read(text, **options)
+        return re.search("`(.+)`", str(refusal.value))[1]
+
+    return advice
+
+
+def shell(command, text):
+    given = text.encode() if isinstance(text, str) else text
+    command = ["bash", "-o", "pipefail", "-c", command]
+    return subprocess.run(command, input=given, capture_output=True, check=True).stdout
+
+
+def loss(fsa, frames=1):
+    return nativeops.full_sum(np.zeros((frames, 1, 3)), fsa, kind="cost").loss[0]
+
+
+@needs_openfst
+@pytest.mark.parametrize(
+    ("text", "acceptor", "expected"),
+    [
+        ("0 1 0 1\n1 2 1 0\n2\n", False, 0),  # an epsilon with an output label
+        (ROUTES, False, 0),
+        ("0 1 0 1\n0 1 0 1\n1 2 1 2\n2\n", True, 3 - math.log(2)),
+        ("0 0 0 0 0.693147\n0 1 1 1\n1\n", False, -math.log(2)),  # a cycle of epsilons
+    ],
+)
+def test_removing_epsilons_keeps_the_sum(read, advice, text, acceptor, expected):
+    removed = shell(advice(text, acceptor=acceptor), text)
+    assert loss(read(removed, acceptor=acceptor)) == pytest.approx(expected, abs=1e-5)
+
+
+@needs_openfst
+def test_removing_epsilons_for_viterbi_keeps_the_best_path(read, advice):
+    fsa = read(shell(advice(ROUTES).replace("--arc_type=log", ""), ROUTES))
+    cost = nativeops.viterbi(np.zeros((1, 1, 1)), fsa, kind="cost").cost
+    assert cost == pytest.approx([0.693147])
+
+
+@needs_openfst
+@pytest.mark.parametrize("acceptor", [False, True])
+def test_symbols_and_binary_files(read, advice, tmp_path, acceptor):
+    table = tmp_path / "symbols"
+    table.write_text("<eps> 0\na 1\nb 2\n")
+    text = "0 1 b\n1 0.5\n" if acceptor else "0 1 b a\n1 0.5\n"
+    command = advice(text, acceptor=acceptor).replace("FILE", str(table))
+    binary = shell(command.split("|")[0] + " --keep_isymbols", text)
+    for numeric in (shell(command, text), shell(advice(binary, acceptor=acceptor), binary)):
+        fsa = read(numeric, acceptor=acceptor)
+        assert (fsa.edges[2].tolist(), loss(fsa)) == ([1], 0.5)
+
+
+@needs_openfst
+@pytest.mark.parametrize("acceptor", [False, True])
+@pytest.mark.parametrize("text", ["0 1 1 -0.25\n1 2 -1 0\n2\n", "0 1 0 7 -1\n1 2 -1 -1 0.75\n2\n"])
+def test_k2_text(read, advice, text, acceptor):
+    converted = shell(advice(text, acceptor=acceptor), text)
+    fsa = read(shell(advice(converted, acceptor=True), converted), acceptor=True)
+    assert fsa.edges[2].tolist() == [int(text.split()[2])]
+    assert loss(fsa) == pytest.approx(0.25)
+
+
+@pytest.mark.parametrize(
+    "first_line", ["1001", "1001 ", "1", "001", "20240101123456789", "103-1240-0000", "utt_1 "]
+)
+def test_a_kaldi_archives_key_is_named(read, first_line):
+    graph = "0 1 2 0 0.5\n1 1 2 0\n1\n"
+    with pytest.raises(
+        ValueError, match=f"line 1: '{first_line.strip()}'.* key of a Kaldi archive"
+    ):
+        read(f"{first_line}\n{graph}")
+    assert loss(read(graph)) == 0.5
+
+
+@pytest.mark.parametrize("key", ["0", "1"])
+def test_a_key_that_is_a_state_on_a_cycle_shows_by_kaldis_layout(read, key):
+    graph = "0\t1\t2\t0\t0.5\n1\t0\t1\t0\n1\n"
+    with pytest.raises(ValueError, match="Kaldi archive"):
+        read(f"{key} \n{graph}\n")
+    for meant in (f"{key}\n{graph}", f"{key} 0\n{graph}\n"):
+        assert read(meant).start_end_states[0].tolist() == [int(key)]
+
+
+def test_kaldis_lattices_and_binary_archives_are_named(read, advice):
+    with pytest.raises(ValueError, match=r"'4,10'.*decimal comma.*Kaldi lattice.*their sum"):
+        read("0 1 2 0 4,10\n1\n")
+    for acceptor in (False, True):
+        assert advice("0 1 5 4,10,1_2\n1\n", acceptor=acceptor).startswith("lattice-copy")
+    assert advice(b"1001 \xd6\xfd\xb2\x7e\x06\0\0\0vector").startswith("fstcopy")
