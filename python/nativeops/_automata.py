@@ -81,11 +81,9 @@ def _prepared(fsa: Fsa) -> Prepared:
 
 
 def _budget(max_scratch_bytes: int | None) -> int | None:
-    if isinstance(max_scratch_bytes, float) and max_scratch_bytes.is_integer():
-        return int(max_scratch_bytes)  # such as 256e6
     if max_scratch_bytes is None:
         return None
-    return _convert.integer("max_scratch_bytes", max_scratch_bytes)
+    return _convert.byte_count("max_scratch_bytes", max_scratch_bytes)
 
 
 def _scores(scores: ArrayLike, lengths: ArrayLike | None) -> dict[str, Any]:
@@ -146,7 +144,11 @@ def full_sum(
     tensors = _scores(scores, lengths)
     tensors["weights"] = _convert.optional_floats("weights", weights, 1)
     options = {"kind": choice("kind", kind, KINDS)}
-    wanted = {"d_scores": gradient, "d_weights": weight_gradient, "posteriors": posteriors}
+    wanted = {
+        "d_scores": _convert.flag("gradient", gradient),
+        "d_weights": _convert.flag("weight_gradient", weight_gradient),
+        "posteriors": _convert.flag("posteriors", posteriors),
+    }
     return _sum("full_sum", tensors, options, _prepared(fsa), d_loss, wanted, max_scratch_bytes)
 
 
@@ -172,7 +174,10 @@ def ctc_loss(
     tensors, options = ctc_arguments(targets, target_lens, blank, label_loop)
     tensors |= _scores(scores, lengths)
     options["kind"] = choice("kind", kind, KINDS)
-    wanted = {"d_scores": gradient, "posteriors": posteriors}
+    wanted = {
+        "d_scores": _convert.flag("gradient", gradient),
+        "posteriors": _convert.flag("posteriors", posteriors),
+    }
     return _sum("ctc_loss", tensors, options, None, d_loss, wanted, max_scratch_bytes)
 
 

@@ -61,7 +61,7 @@ def staircase_fsa(
             skip = [0 if each is None else each for each in skip]
         if skip is not None:
             tensors[name] = np.atleast_1d(_convert.integers(name, skip, None))
-    return _build("staircase_fsa", tensors, {"with_loop": bool(with_loop)})
+    return _build("staircase_fsa", tensors, {"with_loop": _convert.flag("with_loop", with_loop)})
 
 
 def ctc_arguments(
@@ -69,7 +69,10 @@ def ctc_arguments(
 ) -> tuple[dict[str, Any], dict[str, int]]:
     """The tensors and options that describe CTC targets to C."""
     rows, counts = _convert.label_rows("targets", targets, "target_lens", target_lens)
-    options = {"blank": _convert.integer("blank", blank), "no_label_loop": int(not label_loop)}
+    options = {
+        "blank": _convert.integer("blank", blank),
+        "no_label_loop": not _convert.flag("label_loop", label_loop),
+    }
     return {"targets": rows, "target_lens": counts}, options
 
 
@@ -109,7 +112,7 @@ def read_fsa(path: str | os.PathLike[str], acceptor: bool = False, label_offset:
     `acceptor`, edge lines have one label, not two.
     """
     options = {
-        "acceptor": bool(acceptor),
+        "acceptor": _convert.flag("acceptor", acceptor),
         "has_label_offset": 1,
         "label_offset": _convert.integer("label_offset", label_offset),
     }

@@ -126,6 +126,21 @@ def integer(name: str, value: Any) -> int:
         raise TypeError(f"{name} must be an integer, got {value!r}") from None
 
 
+def byte_count(name: str, value: Any) -> int:
+    """`integer`, or a float that is whole, such as 256e6."""
+    if isinstance(value, float | np.floating) and float(value).is_integer():
+        return int(value)
+    return integer(name, value)
+
+
+def flag(name: str, value: Any) -> bool:
+    """The truth of anything but text, where "False" would be true."""
+    is_text_array = isinstance(value, np.ndarray) and value.dtype.kind in "SU"
+    if isinstance(value, str | bytes) or is_text_array:
+        raise TypeError(f"{name} must be True or False, got the string {value!r}")
+    return bool(value)
+
+
 def real(name: str, value: Any) -> float:
     """A Python float, from any real number."""
     return float(numbers(name, value, 0))

@@ -5,11 +5,16 @@ from typing import Any
 
 import numpy as np
 
+# Graphviz reads HTML entities in every label, so an ampersand needs one too.
+_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "&": "&amp;"})
+
 
 def _caption(text: str, weight: float) -> str:
     """A quoted `text/weight`, as OpenFst draws it."""
+    if "\0" in text:
+        raise ValueError(f"names holds {text!r}, but Graphviz text cannot hold a NUL character")
     text += f"/{weight:.4g}" if weight else ""
-    return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
+    return f'"{text.translate(_ESCAPES)}"'
 
 
 def draw(arrays: Mapping[str, Any], names: Sequence[str] | Mapping[int, str] | None) -> str:

@@ -121,6 +121,7 @@ def _forward(
         "variant": VARIANTS[variant],
         "gate_order": choice("gate_order", gate_order, GATE_ORDERS),
     }
+    training = _convert.flag("training", training)
     if training:
         options["training"] = 1
     if start != 0 or step != 1:

@@ -103,10 +103,10 @@ class Recording:
     """
 
     def __init__(self, folder: str | os.PathLike[str], only_failures: bool, max_bytes: int) -> None:
-        self._max_bytes = _convert.integer("max_bytes", max_bytes)
+        self._max_bytes = _convert.byte_count("max_bytes", max_bytes)
         if self._max_bytes < 0:
             raise ValueError(f"max_bytes must not be negative, got {max_bytes}")
-        self._only_failures = only_failures
+        self._only_failures = _convert.flag("only_failures", only_failures)
         self.folder = Path(folder).absolute()
         self.folder.mkdir(parents=True, exist_ok=True)
         self._last = max((number for number, _ in call_folders(self.folder)), default=0)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from nativeops._call import ENTRIES, execute
+from nativeops._convert import flag
 from nativeops._cuda import CudaPlace
 from nativeops._dump import load_dump
 from nativeops._fsa import convert_arrays, prepare
@@ -200,7 +201,7 @@ def replay_each(
     tolerance: float,
 ) -> Iterator[ReplayedCall]:
     """`replay`, one call at a time."""
-    root = Path(folder)
+    root, checked = Path(folder), flag("checked", checked)
     if threads is not None and threads < 1:
         raise ValueError(f"threads must be at least 1, got {threads}")
     if not tolerance >= 0:

@@ -3,6 +3,9 @@
 import copy
 import gc
 import pickle
+import shutil
+import subprocess
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -120,3 +123,16 @@ def test_to_dot(fsa):
         's0_1 -> s0_2 [label="2/inf", style=dashed];',
     ]
     assert nativeops.ctc_fsa([[1], []], None).to_dot(np.array(["-", "a"])).count("subgraph") == 2
+
+
+@pytest.mark.skipif(not shutil.which("dot"), reason="needs Graphviz")
+@pytest.mark.parametrize("name", ["&lt;unk&gt;", "<unk>", "&", "&#65;", r"\N", "a\\", 'ß"字'])
+def test_graphviz_draws_a_name_as_it_is_given(name):
+    text = nativeops.Fsa([[0], [1], [0], [0]], [0], [[0], [1]]).to_dot([name])
+    svg = subprocess.run(["dot", "-Tsvg"], input=text.encode(), capture_output=True, check=True)
+    assert name in [each.text for each in ElementTree.fromstring(svg.stdout).iterfind(".//{*}text")]
+
+
+def test_a_name_that_graphviz_cannot_hold(fsa):
+    with pytest.raises(ValueError, match=r"names holds 'a\\x00'.*NUL"):
+        fsa.to_dot({0: "a\0"})

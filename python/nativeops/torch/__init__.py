@@ -1,5 +1,7 @@
 """The operations for PyTorch tensors on the CPU and CUDA, with autograd and torch.compile."""
 
+from typing import NoReturn
+
 from nativeops.torch._automata import (
     FullSumResult,
     ViterbiResult,
@@ -36,3 +38,15 @@ __all__ = [
     "set_cuda_lstm_path",
     "viterbi",
 ]
+
+
+def _refuse_scripting(*_: object) -> NoReturn:
+    raise RuntimeError(
+        "torch.jit.script cannot compile nativeops: use torch.compile or torch.jit.trace, or "
+        "script a torch.nn.LSTM that has loaded the state_dict"
+    )
+
+
+# TorchScript asks each function and module for this before it reads their source.
+for _name in __all__:
+    globals()[_name].__prepare_scriptable__ = _refuse_scripting

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from nativeops._convert import flag
 from nativeops._fsa import Fsa
 from nativeops._memory import Array
 from nativeops.torch._fsa_operators import baum_welch_operator, full_sum_operator, viterbi_operator
@@ -81,6 +82,7 @@ def full_sum(
         max_scratch_bytes: A memory budget, which is met by recomputing.
     """
     scores, weights, token = _operands(scores, fsa, weights)
+    zero_infinity, posteriors = flag("zero_infinity", zero_infinity), flag("posteriors", posteriors)
     loss, status, _, alignment = full_sum_operator(
         scores,
         weights,
@@ -89,7 +91,7 @@ def full_sum(
         option("kind", kind, KINDS),
         budget(max_scratch_bytes),
         False,  # gradient, which the autograd kernel sets
-        bool(posteriors),
+        posteriors,
     )
     if zero_infinity:
         loss = zeroed_infinity(loss)

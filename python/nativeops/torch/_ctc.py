@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from nativeops import _call
+from nativeops._convert import flag
 from nativeops.torch import _loss_gradient, _tensors
 from nativeops.torch._operator import Derivative, absent, define, status_for
 from nativeops.torch._place import TorchPlace
@@ -197,12 +198,12 @@ def ctc_loss(
         None,
         option("kind", kind, KINDS),
         integer("blank", blank),
-        bool(label_loop),
+        flag("label_loop", label_loop),
         reduction == "mean",
         False,  # gradient, which the autograd kernel sets
         budget(max_scratch_bytes),
     )
-    if zero_infinity:
+    if flag("zero_infinity", zero_infinity):
         loss = _loss_gradient.zeroed_infinity(loss)
     if reduction != "none":
         return loss.sum()
@@ -223,7 +224,7 @@ class CTCLoss(nn.Module):
         super().__init__()
         self.blank = integer("blank", blank)
         self.reduction = option("reduction", reduction, _REDUCTIONS)
-        self.zero_infinity = zero_infinity
+        self.zero_infinity = flag("zero_infinity", zero_infinity)
         self.kind = option("kind", kind, KINDS)
 
     def forward(

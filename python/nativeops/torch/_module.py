@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
+from nativeops._convert import flag
 from nativeops.torch._lstm import Weights, in_dtype_of, packed_copy, run_layer
 from nativeops.torch._tensors import VARIANTS, Integers, as_tensor, floats, integer, option
 
@@ -58,6 +59,11 @@ class LSTM(nn.Module):
             serves all frames and sequences of a call.
     """
 
+    # Inside packed_weights(): each layer's packed copy, and its masks of rec_weight_dropout.
+    _packed: list[list[Weights]] | None = None
+    _masks: list[list[Tensor]] | None = None
+    weight_hh_l0: Tensor
+
     def __init__(
         self,
         input_size: int,
@@ -82,10 +88,10 @@ class LSTM(nn.Module):
         self.input_size = _positive("input_size", input_size)
         self.hidden_size = _positive("hidden_size", hidden_size)
         self.num_layers = _positive("num_layers", num_layers)
-        self.bias = bool(bias)
-        self.batch_first = bool(batch_first)
+        self.bias = flag("bias", bias)
+        self.batch_first = flag("batch_first", batch_first)
         self.dropout = _probability("dropout", dropout)
-        self.bidirectional = bool(bidirectional)
+        self.bidirectional = flag("bidirectional", bidirectional)
         self.proj_size = 0
         self.variant = option("variant", variant, VARIANTS)
         self.rec_weight_dropout = _probability("rec_weight_dropout", rec_weight_dropout)
@@ -93,7 +99,6 @@ class LSTM(nn.Module):
             warnings.warn("dropout acts between layers, but num_layers is 1", stacklevel=2)
 
         self._suffixes = ("", "_reverse") if bidirectional else ("",)
-        self._packed: list[list[Weights]] | None = None
         self._dropped_packed = False
         gates = 4 * hidden_size
         for layer in range(num_layers):
@@ -136,28 +141,44 @@ class LSTM(nn.Module):
         return ", ".join((str(self.input_size), str(self.hidden_size), *changed))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_packed": None}  # type: ignore[no-untyped-call]
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        return state | {"_packed": None, "_masks": None}
 
     @contextlib.contextmanager
     def packed_weights(self) -> Iterator[None]:
         """Packs the weights once for the calls inside the block, which may go frame by frame.
 
         These calls see the parameters as they were on entry, with one mask of
-        `rec_weight_dropout` for all. Gradients flow to the parameters.
+        `rec_weight_dropout` for all. Gradients flow to the parameters. Where a hook may change
+        the weights before each call, nothing is packed and each call reads them anew.
         """
-        outer = self._packed
-        self._packed = [
-            [packed_copy(weights, "ifgo") for weights in self._weights(layer, None)]
-            for layer in range(self.num_layers)
-        ]
+        outer = self._packed, self._masks
+        layers = range(self.num_layers)
         try:
+            if self._masks is None:
+                self._masks = [self._draw_masks() for _ in layers]
+            # A weight that is a plain attribute, not a parameter, is set by someone before calls.
+            names = [n for k in layers for suffix in self._suffixes for n in self._names(k, suffix)]
+            if not self._has_hooks() and vars(self).keys().isdisjoint(names):
+                copies = [self._weights(layer, None) for layer in layers]
+                self._packed = [[packed_copy(each, "ifgo") for each in both] for both in copies]
             yield
         finally:
-            self._packed = outer
+            self._packed, self._masks = outer
+
+    def _has_hooks(self) -> bool:
+        return bool(self._forward_pre_hooks or nn.modules.module._global_forward_pre_hooks)
+
+    def _draw_masks(self) -> list[Tensor]:
+        """One layer's factors of rec_weight_dropout, by direction; none where it is off."""
+        if not self.training or self.rec_weight_dropout == 0:
+            return []
+        ones = torch.ones_like(self.weight_hh_l0, dtype=torch.float32)
+        return [nn.functional.dropout(ones, self.rec_weight_dropout) for _ in self._suffixes]
 
     def _check_recomputation(self) -> None:
         """Checkpointing runs forward again, which outside the block would draw another mask."""
-        packed = self._packed is not None
+        packed = self._masks is not None
         if torch._C._current_graph_task_id() == -1:
             self._dropped_packed = packed
         elif self._dropped_packed and not packed:
@@ -167,16 +188,18 @@ class LSTM(nn.Module):
             )
 
     def _weights(self, layer: int, like: Tensor | None) -> list[Weights]:
-        if self._packed is not None:
+        if self._packed is not None and not self._has_hooks():
             floats("weight_hh", self._packed[layer][0].w, 2, like)
             return self._packed[layer]
         directions = []
-        for suffix in self._suffixes:
+        for direction, suffix in enumerate(self._suffixes):
             w_in, w, *biases = [
                 floats(name, getattr(self, name), 2 if index < 2 else 1, like)
                 for index, name in enumerate(self._names(layer, suffix))
             ]
-            if self.training and self.rec_weight_dropout > 0:
+            if self._masks is not None:
+                w = w * self._masks[layer][direction].to(w) if self._masks[layer] else w
+            elif self.training and self.rec_weight_dropout > 0:
                 w = nn.functional.dropout(w, self.rec_weight_dropout)
             directions.append(Weights(w.t(), w_in.t(), biases[0] + biases[1] if biases else None))
         return directions

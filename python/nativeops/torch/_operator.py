@@ -79,6 +79,11 @@ def _autograd_kernel(
     def kernel(*values: Any) -> tuple[Tensor, ...]:
         if not (torch.is_grad_enabled() and any(map(_requires_grad, values))):
             return below_autograd(*values)
+        if torch._C._are_functorch_transforms_active():
+            raise NotImplementedError(
+                "torch.func's grad, vjp and jacrev do not work through nativeops: use backward(), "
+                "torch.autograd.grad or torch.autograd.functional.jacobian"
+            )
         given = arguments(*values)
         derivative.request(given)
         outputs: tuple[Tensor, ...] = function.apply(*vars(given).values())

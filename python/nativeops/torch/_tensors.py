@@ -76,7 +76,12 @@ def integer(name: str, value: Any) -> int:
 
 def budget(max_scratch_bytes: int | None) -> int | None:
     """The optional limit on scratch."""
-    return None if max_scratch_bytes is None else integer("max_scratch_bytes", max_scratch_bytes)
+    if max_scratch_bytes is None:
+        return None
+    count = max_scratch_bytes
+    if not isinstance(count, int):
+        count = _convert.byte_count("max_scratch_bytes", count)
+    return integer("max_scratch_bytes", min(count, 2**63 - 1))
 
 
 def option(name: str, value: object, choices: Sequence[str]) -> str:

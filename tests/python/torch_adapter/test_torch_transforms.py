@@ -20,6 +20,9 @@ FUNCTIONS = {
     "lstm": lambda x: nt.lstm2(x, W)[0].sum((0, 2)),
 }
 every_function = pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript"
+)
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*performance drop", "ignore:.*torch.jit", "ignore::torch.jit.TracerWarning"
 )
@@ -47,12 +50,41 @@ def test_a_batched_backward(function, x):
     torch.testing.assert_close(jacobian(function, x, vectorize=True), jacobian(function, x))
 
 
+@needs_torchscript
 @every_function
 @pytest.mark.parametrize("traced_with_grad", [False, True])
 def test_a_trace_trains(function, x, traced_with_grad):
     with torch.set_grad_enabled(traced_with_grad):
         traced = torch.jit.trace(function, (3 * x).detach().requires_grad_())
     torch.testing.assert_close(gradient(traced, x), gradient(function, x))
+
+
+def calls_ctc_loss(x, targets, lengths):
+    return nt.ctc_loss(x, targets, lengths, lengths)
+
+
+@needs_torchscript
+@pytest.mark.parametrize(
+    "scripted",
+    [nt.LSTM(4, 2), torch.nn.Sequential(nt.LSTM(4, 2)), nt.CTCLoss(), nt.lstm2, calls_ctc_loss],
+)
+def test_scripting_says_what_to_do(scripted):
+    with pytest.raises(RuntimeError, match=r"use torch\.compile or torch\.jit\.trace"):
+        torch.jit.script(scripted)
+
+
+@every_function
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda function, x: torch.func.grad(lambda x: function(x).sum())(x),
+        lambda function, x: torch.func.jacrev(function)(x),
+        torch.func.vjp,
+    ],
+)
+def test_gradient_transforms_say_what_to_do(function, transform, x):
+    with pytest.raises(NotImplementedError, match=r"use backward\(\), torch\.autograd\.grad"):
+        transform(function, x.detach())
 
 
 def test_offloading_saved_tensors_keeps_the_automata(x):
