@@ -28,13 +28,11 @@ threads = dependency('threads')
 # Highway is used header-only, with a kernel table of our own.
 highway = dependency('libhwy').partial_dependency(compile_args: true, includes: true)
 
-subdir('kernels/cpu')  # simd_objects, simd_defines
-subdir('src')  # host_sources
-subdir('src/cpu')  # blas_sources, blas_dependencies
+subdir('kernels')  # simd_objects, simd_defines, cuda_kernels
+subdir('src')  # host_sources, cuda_host_sources
+subdir('src/core/cpu')  # blas_sources, blas_dependencies
 subdir('capi')  # capi_sources
-subdir('kernels/cuda')  # cuda_kernel_sources
-subdir('src/cuda')  # cuda_host_sources
-subdir('kernels/cuda/nvcc')  # with_cuda, cuda_sources, cuda_dependencies
+subdir('kernels/core/cuda')  # with_cuda, cuda_sources, cuda_dependencies
 
 # All of the library but OpenBLAS and the CUDA backend.
 core_dependencies = [openmp, threads, cpp.find_library('dl', required: false)]

@@ -5,7 +5,7 @@
 #include <cstring>
 
 #include "nativeops/nativeops.h"
-#include "src/error.h"
+#include "src/core/error.h"
 
 namespace nops::capi {
 

@@ -1,6 +1,6 @@
 // The exported functions that build automata.
 #include "capi/boundary.h"
-#include "src/builders/plan.h"
+#include "src/fsa/builders/plan.h"
 
 namespace {
 

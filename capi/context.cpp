@@ -1,8 +1,8 @@
 // Contexts, and what the library says of itself and of the machine.
-#include "src/context.h"
+#include "src/core/context.h"
 
 #include "capi/boundary.h"
-#include "src/cpu/simd_paths.h"
+#include "src/core/cpu/simd_paths.h"
 
 using nops::capi::guarded;
 using nops::capi::required;

@@ -1,5 +1,5 @@
 // The exported LSTM functions.
-#include "src/lstm.h"
+#include "src/lstm/operations.h"
 
 #include <cstddef>
 

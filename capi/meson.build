@@ -1,8 +1,9 @@
 capi_sources = files(
-  'automata.cpp',
+  'fsa.cpp',
   'boundary.cpp',
   'builders.cpp',
   'context.cpp',
+  'descriptions.cpp',
   'lstm.cpp',
   'tensors.cpp',
 )

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "nativeops/nativeops.h"
-#include "src/tensor.h"
+#include "src/core/tensor.h"
 
 namespace {
 

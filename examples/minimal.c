@@ -12,7 +12,7 @@ static void check(nops_status status) {
 int main(void) {
   const float logits[3][3] = {{0, 2, 0}, {1, 0, 0}, {0, 0, 2}};
   const int32_t target[2] = {1, 2};
-  float loss, gradient[3][3];
+  float loss = 0, gradient[3][3] = {{0}};
 
   nops_ctc_loss_args args = {.struct_size = sizeof args, .kind = NOPS_KIND_LOGITS};
   args.scores = nops_tensor3(NOPS_FLOAT32, logits, 3, 1, 3); /* (T, B, D) */

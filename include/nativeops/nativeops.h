@@ -71,7 +71,14 @@ NOPS_API const char* nops_version(void);
 
 /* ---- Tensors -------------------------------------------------------------------------------- */
 
-enum { NOPS_ABSENT = 0, NOPS_FLOAT32 = 1, NOPS_INT32 = 2, NOPS_UINT8 = 3 };
+enum {
+  NOPS_ABSENT = 0,
+  NOPS_FLOAT32 = 1,
+  NOPS_INT32 = 2,
+  NOPS_UINT8 = 3,
+  NOPS_FLOAT16 = 4, /* the 16-bit floats are for scores, their gradients and masks */
+  NOPS_BFLOAT16 = 5
+};
 enum { NOPS_MEMORY_HOST = 0, NOPS_MEMORY_CUDA = 1 };
 
 /* A view of the caller's memory. Frozen.
@@ -88,6 +95,10 @@ typedef struct nops_tensor {
   int64_t shape[4];
   int64_t strides[4];
 } nops_tensor;
+
+/* "float32" and so on, and the size of an element. Null and 0 for what is no dtype. */
+NOPS_API const char* nops_dtype_name(int32_t dtype);
+NOPS_API int32_t nops_dtype_bytes(int32_t dtype);
 
 /* Dense row-major tensors in host memory. */
 NOPS_API nops_tensor nops_tensor1(int32_t dtype, const void* data, int64_t n0);
@@ -294,7 +305,10 @@ typedef struct nops_fsa_prepare_args {
 NOPS_API nops_status nops_fsa_prepare_sizes(const nops_fsa_prepare_args* args, nops_sizes* sizes);
 NOPS_API nops_status nops_fsa_prepare(const nops_fsa_prepare_args* args, nops_fsa* fsa);
 
-/* What `scores` holds. There is no default. */
+/* What `scores` holds. There is no default.
+ *
+ * Scores are float32, float16 or bfloat16, and give the results of their widened values. d_scores
+ * is float32, or has their dtype and is then rounded once, after d_loss is applied. */
 enum {
   NOPS_KIND_COST = 1,
   NOPS_KIND_LOG_PROB = 2, /* negated costs */
@@ -494,6 +508,57 @@ typedef struct nops_read_fsa_args {
 
 NOPS_API nops_status nops_read_fsa_count(const nops_read_fsa_args* args, nops_fsa_counts* counts);
 NOPS_API nops_status nops_read_fsa(const nops_read_fsa_args* args);
+
+/* ---- Descriptions --------------------------------------------------------------------------- */
+
+/* The entry points that take a context describe themselves, so that an adapter need not repeat a
+ * shape or an offset. The library owns these structs. They may grow at the end. */
+typedef struct nops_entry_point {
+  const char* name;        /* "ctc_loss" for nops_ctc_loss */
+  const char* struct_name; /* "nops_ctc_loss_args" */
+  int64_t struct_size;
+  const char* gradient; /* the entry point that gives its gradients, or null */
+  /* For compilers that trace symbolic shapes: the size query's saved_bytes in training, as a Python
+   * expression of the shapes' symbols and the options, with max and abs. Null without `saved`. */
+  const char* saved_bytes;
+  nops_status (*sizes)(const nops_context* context, const void* args, nops_sizes* sizes);
+  nops_status (*run)(nops_context* context, const void* args);
+} nops_entry_point;
+
+enum {
+  NOPS_ARGUMENT_TENSOR = 1, /* a nops_tensor */
+  NOPS_ARGUMENT_BUFFER = 2, /* a nops_tensor from nops_bytes */
+  NOPS_ARGUMENT_FLAG = 3,   /* an int32_t that is zero or not */
+  NOPS_ARGUMENT_INT32 = 4,
+  NOPS_ARGUMENT_INT64 = 5,
+  NOPS_ARGUMENT_STREAM = 6 /* a void* */
+};
+enum {
+  NOPS_LAYOUT_STRIDED = 0,
+  NOPS_LAYOUT_DENSE_ROWS = 1, /* the last stride is 1 */
+  NOPS_LAYOUT_MATRIX = 2      /* row-major or column-major */
+};
+
+/* A field that an entry point uses. Strings that do not apply are null. */
+typedef struct nops_argument {
+  const char* name; /* "scores", or "fsa.buffer" for a nested field */
+  /* A tensor's axes, such as "T, B, 4H": capital letters with an optional factor. For a buffer, the
+   * field of nops_sizes that has its size. For an integer, the letter that it gives a value. */
+  const char* shape;
+  const char* gradient_of; /* the forward call's input or output that this is the gradient of */
+  const char* choices;     /* an option's named values, such as "gifo=0 ifgo=1" */
+  int64_t offset;          /* in the argument struct */
+  int32_t type;            /* NOPS_ARGUMENT_* */
+  uint32_t dtypes;         /* bit n is set if it takes the dtype n */
+  int32_t layout;          /* NOPS_LAYOUT_* */
+  int32_t is_output;
+  int32_t is_optional;
+  int32_t reserved;
+} nops_argument;
+
+/* Both count from 0, and give null past the last. Indices may change between releases. */
+NOPS_API const nops_entry_point* nops_entry_point_at(int32_t index);
+NOPS_API const nops_argument* nops_argument_at(const nops_entry_point* entry_point, int32_t index);
 
 #ifdef __cplusplus
 }

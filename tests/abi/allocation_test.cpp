@@ -6,8 +6,8 @@
 #include <atomic>
 #include <cerrno>
 
-#include "tests/api/entry_points.h"
-#include "tests/builders/calls.h"
+#include "tests/core/entry_points.h"
+#include "tests/fsa/builders/calls.h"
 #include "tests/support/catch.h"
 #include "tests/support/expect.h"
 

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "src/cpu/simd_paths.h"
+#include "src/core/cpu/simd_paths.h"
 #include "tests/emulator/emulator.h"
 #include "tests/emulator/memory.h"
 

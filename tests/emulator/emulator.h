@@ -11,7 +11,7 @@
 #include <mutex>
 #include <string>
 
-#include "src/error.h"
+#include "src/core/error.h"
 
 namespace emu {
 

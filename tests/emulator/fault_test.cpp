@@ -8,7 +8,7 @@
 #include <csignal>
 #include <vector>
 
-#include "kernels/cuda/launch.h"
+#include "kernels/core/cuda/launch.h"
 #include "tests/emulator/memory.h"
 #include "tests/emulator/testing.h"
 #include "tests/support/catch.h"

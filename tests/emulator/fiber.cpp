@@ -36,7 +36,7 @@ namespace {
 constexpr size_t kStackBytes = 128 * 1024 + 5 * 64;
 constexpr size_t kStacksPerMapping = 256;
 
-Fiber* leaving = nullptr;
+[[maybe_unused]] Fiber* leaving = nullptr;  // only the sanitizers read it
 Fiber* entering = nullptr;
 
 char* new_stack() {

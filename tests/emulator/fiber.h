@@ -27,7 +27,7 @@ class Fiber {
 
   void (*entry_)() = nullptr;
   const void* stack_ = nullptr;
-  size_t stack_bytes_ = 0;
+  [[maybe_unused]] size_t stack_bytes_ = 0;
   [[maybe_unused]] void* sanitizer_state_ = nullptr;
 #if defined(__x86_64__)
   void* stack_pointer_ = nullptr;

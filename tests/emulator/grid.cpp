@@ -14,7 +14,7 @@
 #include <random>
 #include <vector>
 
-#include "kernels/cuda/launch.h"
+#include "kernels/core/cuda/launch.h"
 #include "tests/emulator/emulator.h"
 #include "tests/emulator/fiber.h"
 #include "tests/emulator/memory.h"

@@ -1,11 +1,11 @@
-// What stands between the CUDA backend and the rest of the library. For the sources of src/cuda the
-// build renames make_cuda_backend and the functions of <dlfcn.h> to the ones here.
+// What stands between the CUDA backend and the rest of the library. For the sources of src/*/cuda
+// the build renames make_cuda_backend and the functions of <dlfcn.h> to the ones here.
 #include <cublas_v2.h>
 
 #include <map>
 #include <string_view>
 
-#include "src/backend.h"
+#include "src/core/backend.h"
 #include "tests/emulator/emulator.h"
 
 extern "C" {

@@ -1,5 +1,9 @@
 # The tests of the CUDA backend alone. They run on a GPU and in the emulator.
-cuda_test_sources = files('../cuda/fsa_test.cpp', '../cuda/lstm_test.cpp', '../cuda/stream_test.cpp')
+cuda_test_sources = files(
+  '../core/cuda/stream_test.cpp',
+  '../fsa/cuda/backend_test.cpp',
+  '../lstm/cuda/backend_test.cpp',
+)
 
 if cuda_dependencies.length() > 0
   # The whole suite and those, for gpu-check.
@@ -22,11 +26,11 @@ emulator_include = [include_directories('include'), private_include]
 
 # Meson would give a .cu file to nvcc, so each is included from a C++ file.
 emulated_kernels = []
-foreach source : cuda_kernel_sources
+foreach kernel : cuda_kernels
   emulated_kernels += configure_file(
     input: 'kernel.cpp.in',
-    output: fs.stem(source) + '.cu.cpp',
-    configuration: {'KERNEL': fs.name(source)},
+    output: kernel.underscorify() + '.cpp',
+    configuration: {'KERNEL': kernel},
   )
 endforeach
 

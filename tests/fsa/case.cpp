@@ -30,7 +30,7 @@ void place_loss(Call& call, Args& args, const FsaCase& fsa, bool gradient) {
   call.output("loss", args.loss, {fsa.sequences()});
   if (!gradient) return;
   call.input("d_loss", args.d_loss, fsa.d_loss);
-  call.output("d_scores", args.d_scores, fsa.scores.shape, Strides::kUnitLast);
+  call.output("d_scores", args.d_scores, fsa.scores.shape, Strides::kUnitLast, fsa.gradient_dtype);
   call.output("posteriors", args.posteriors, fsa.scores.shape, Strides::kUnitLast);
 }
 

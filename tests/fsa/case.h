@@ -19,6 +19,7 @@ struct FsaCase {
   int32_t kind = NOPS_KIND_COST;
   Array scores, lengths, d_loss;
   bool standard_normal = false;  // the scores are, so a tighter bound holds
+  int32_t gradient_dtype = NOPS_FLOAT32;
   Automata automata;
   Array weights;                             // per call
   std::shared_ptr<const Prepared> prepared;  // optional: spares each call its own preparation

@@ -3,7 +3,7 @@
 #include <cfloat>
 #include <cmath>
 
-#include "tests/builders/calls.h"
+#include "tests/fsa/builders/calls.h"
 #include "tests/fsa/reference.h"
 #include "tests/support/catch.h"
 #include "tests/support/expect.h"

@@ -238,6 +238,22 @@ TEST_CASE("fsa: a diverged model has a finite loss", "[fsa]") {
   expect_coarse_or(fsa, NOPS_SEQUENCE_OK, 0);
 }
 
+TEST_CASE("fsa: far beyond the range, each frame still has posteriors", "[fsa]") {
+  FsaCase fsa;
+  fsa.scores = filled({300, 1, 4}, 2e5);
+  fsa.set_targets(ints({1, 3}, {1, 2, 3}));
+  for (const Backend& backend : kernel_backends()) {
+    for (const Op op : {Op::kCtcLossGradient, Op::kFullSumGradient}) {
+      const Results results = run_fsa(backend, op, fsa);
+      for (int64_t t = 0; t < fsa.frames(); ++t) {
+        const std::vector<double> frame = results["posteriors"].slice(0, t, 1).values;
+        INFO(results.origin << ", frame " << t);
+        REQUIRE(frame[0] + frame[1] + frame[2] + frame[3] > (backend.on_cpu() ? 0.999 : 1e-3));
+      }
+    }
+  }
+}
+
 TEST_CASE("fsa: a useless branch has no effect, unless its weight counts as -inf", "[fsa]") {
   FsaCase fsa = two_ways(20, 1, 0.5, 0.25);
   fsa.automata.final_states = ints({1});

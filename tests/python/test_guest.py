@@ -109,15 +109,18 @@ with ThreadPoolExecutor(4) as pool:
     started = threading.Barrier(4)
     list(pool.map(lambda _: (started.wait(), call()), range(4)))
     nativeops.set_num_threads(16)
-    limit_memory(60)
+    limit_memory(int(sys.argv[1]))
     for result in pool.map(lambda _: call(), range(12)):
         np.testing.assert_array_equal(result.y, expected)
 """
 
 
-@pytest.mark.parametrize("variables", [{}, {"OMP_STACKSIZE": "100M"}])
-def test_a_call_takes_fewer_threads_where_their_stacks_do_not_fit(variables):
-    run(NO_ROOM_FOR_THREADS, env=MANY_THREADS | variables)
+@pytest.mark.parametrize(
+    ("mebibytes", "variables"),
+    [(60, {}), (300, {}), (60, {"OMP_STACKSIZE": "100M"}), (200, {"GOMP_STACKSIZE": "131072"})],
+)
+def test_a_call_takes_fewer_threads_where_their_stacks_do_not_fit(mebibytes, variables):
+    run(NO_ROOM_FOR_THREADS, mebibytes, env=MANY_THREADS | variables)
 
 
 # Threads that share a core must sleep to let each other run, so sleeps tell what times would.

@@ -52,6 +52,7 @@ def loss(fsa, frames=1):
         ("0 1 0 1\n1 2 1 0\n2\n", False, 0),  # an epsilon with an output label
         (ROUTES, False, 0),
         ("0 1 0 1\n0 1 0 1\n1 2 1 2\n2\n", True, 3 - math.log(2)),
+        ("0 0 0 0 0.000100005\n0 1 1 1 9.21034037\n1\n", False, 0),  # one that converges slowly
         ("0 0 0 0 0.693147\n0 1 1 1\n1\n", False, -math.log(2)),  # a cycle of epsilons
     ],
 )
@@ -62,7 +63,7 @@ def test_removing_epsilons_keeps_the_sum(read, advice, text, acceptor, expected)
 
 @needs_openfst
 def test_removing_epsilons_for_viterbi_keeps_the_best_path(read, advice):
-    fsa = read(shell(advice(ROUTES).replace("--arc_type=log", ""), ROUTES))
+    fsa = read(shell(advice(ROUTES).replace("--arc_type=log64", ""), ROUTES))
     cost = nativeops.viterbi(np.zeros((1, 1, 1)), fsa, kind="cost").cost
     assert cost == pytest.approx([0.693147])
 
@@ -82,7 +83,7 @@ def test_symbols_and_binary_files(read, advice, tmp_path, acceptor):
 
 @needs_openfst
 @pytest.mark.parametrize("acceptor", [False, True])
-@pytest.mark.parametrize("text", ["0 1 1 -0.25\n1 2 -1 0\n2\n", "0 1 0 7 -1\n1 2 -1 -1 0.75\n2\n"])
+@pytest.mark.parametrize("text", ["0 1 1 -0.25\n1 2 -1 0\n2\n", "0 1 0 7 -1\r\n1 2 -1 -1 0.75\r\n2\r\n"])
 def test_k2_text(read, advice, text, acceptor):
     converted = shell(advice(text, acceptor=acceptor), text)
     fsa = read(shell(advice(converted, acceptor=True), converted), acceptor=True)
@@ -105,10 +106,16 @@ def test_a_kaldi_archives_key_is_named(read, first_line):
 @pytest.mark.parametrize("key", ["0", "1"])
 def test_a_key_that_is_a_state_on_a_cycle_shows_by_kaldis_layout(read, key):
     graph = "0\t1\t2\t0\t0.5\n1\t0\t1\t0\n1\n"
-    with pytest.raises(ValueError, match="Kaldi archive"):
-        read(f"{key} \n{graph}\n")
+    for end in ("\n", "\r\n"):
+        with pytest.raises(ValueError, match="Kaldi archive"):
+            read(f"{key} \n{graph}\n".replace("\n", end))
     for meant in (f"{key}\n{graph}", f"{key} 0\n{graph}\n"):
         assert read(meant).start_end_states[0].tolist() == [int(key)]
+
+
+def test_a_numeric_key_is_named_where_a_later_line_fails_first(read):
+    with pytest.raises(ValueError, match=r"line 2: .*epsilon.*'1001', is the key of a Kaldi"):
+        read("1001 \n0 1 0 0 0.5\n1 2 1 1\n2\n\n")
 
 
 def test_kaldis_lattices_and_binary_archives_are_named(read, advice):

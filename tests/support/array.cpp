@@ -10,6 +10,35 @@
 
 namespace nops::test {
 
+double half_value(int32_t dtype, uint16_t bits) {
+  const int digits = dtype == NOPS_FLOAT16 ? 10 : 7;
+  const int top = 0x7fff >> digits;
+  const int exponent = (bits & 0x7fff) >> digits;
+  const int fraction = bits & ((1 << digits) - 1);
+  double value = std::ldexp(fraction + (exponent == 0 ? 0 : 1 << digits),
+                            std::max(exponent, 1) - top / 2 - digits);
+  if (exponent == top) value = fraction == 0 ? kInf : kNan;
+  return bits >= 0x8000 ? -value : value;
+}
+
+uint16_t nearest_half(int32_t dtype, double value) {
+  const int digits = dtype == NOPS_FLOAT16 ? 10 : 7;
+  const int top = 0x7fff >> digits;
+  if (std::isnan(value)) return 0x7fff;
+  const double size = std::min(std::abs(value), 1e39);
+  const int exponent = size == 0 ? 1 : std::max(std::ilogb(size) + top / 2, 1);
+  const double units = std::nearbyint(std::ldexp(size, digits + top / 2 - exponent));
+  const int magnitude =
+      std::min(((exponent - 1) << digits) + static_cast<int>(units), top << digits);
+  return static_cast<uint16_t>(magnitude + (std::signbit(value) ? 0x8000 : 0));
+}
+
+Array narrowed(Array array, int32_t dtype) {
+  array.dtype = dtype;
+  for (double& value : array.values) value = half_value(dtype, nearest_half(dtype, value));
+  return array;
+}
+
 int64_t element_count(const Shape& shape) {
   int64_t count = 1;
   for (const int64_t length : shape) count *= length;

@@ -50,6 +50,12 @@ Array floats(const Shape& shape, const std::vector<double>& values);
 Array ints(const Shape& shape, const std::vector<double>& values);
 Array ints(const std::vector<double>& values);
 
+// float16 and bfloat16 from their definitions, apart from the library's conversions.
+double half_value(int32_t dtype, uint16_t bits);
+uint16_t nearest_half(int32_t dtype, double value);
+// The values rounded to a 16-bit dtype, which the result has.
+Array narrowed(Array array, int32_t dtype);
+
 int64_t element_count(const Shape& shape);
 std::string to_text(const Shape& shape);
 // "(t, b, d)" for an index into the values.

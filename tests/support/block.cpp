@@ -12,7 +12,7 @@ namespace {
 // aligned than the library may ask.
 constexpr int64_t kLeadBytes = 48;
 
-int64_t item_bytes(int32_t dtype) { return dtype == NOPS_UINT8 ? 1 : 4; }
+int64_t item_bytes(int32_t dtype) { return nops_dtype_bytes(dtype); }
 
 template <class Item>
 void put(uint8_t* bytes, double value) {
@@ -114,6 +114,8 @@ void Block::store(const Array& array) {
     if (dtype == NOPS_FLOAT32) put<float>(image + offset, array(i));
     if (dtype == NOPS_INT32) put<int32_t>(image + offset, array(i));
     if (dtype == NOPS_UINT8) put<uint8_t>(image + offset, array(i));
+    if (dtype == NOPS_FLOAT16 || dtype == NOPS_BFLOAT16)
+      put<uint16_t>(image + offset, nearest_half(dtype, array(i)));
   });
   device_.upload(data_, image_.data(), image_.size());
 }
@@ -141,6 +143,8 @@ Array Block::load() const {
     const uint8_t* item = &now[offset];
     if (dtype == NOPS_UINT8) {
       array(i) = *item;
+    } else if (dtype == NOPS_FLOAT16 || dtype == NOPS_BFLOAT16) {
+      array(i) = half_value(dtype, get<uint16_t>(item));
     } else if (get<uint32_t>(item) != kPoison) {
       array(i) = dtype == NOPS_FLOAT32 ? static_cast<double>(get<float>(item))
                                        : static_cast<double>(get<int32_t>(item));
@@ -172,6 +176,7 @@ bool Block::unchanged_around_elements() const {
   Bytes now = download();
   for_each_element([&](int64_t, int64_t offset) {
     if (item == 4) std::memcpy(&now[offset], &image_[offset], 4);
+    if (item == 2) now[offset + 1] = image_[offset + 1];
     now[offset] = image_[offset];
   });
   return now == image_;

@@ -1,0 +1,22 @@
+// The functions that one SIMD path's translation units offer each other.
+#pragma once
+
+#include "kernels/core/cpu/kernel_table.h"
+#include "kernels/core/cpu/simd.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace nops::cpu::NOPS_SIMD {
+
+void lstm_pack(const LstmWeights& weights, const LstmPanels& panels, Range vectors);
+void lstm_forward(const LstmParams& p, const LstmWork& work, LstmSplit split, const Team& team);
+void lstm_backward(const LstmParams& p, const LstmWork& work, LstmSplit split, const Team& team);
+// The gradients of the weights and of x from one span's d_gates. Waits for the team before it reads
+// d_gates, and after.
+void lstm_span_gradients(const LstmParams& p, const LstmWork& work, Range visits, bool accumulate,
+                         const Team& team);
+void gemm(const Product& product);
+void fsa_sum(const FsaParams& p, const FsaWork& work, const FsaWorker& worker, const Team& team);
+void viterbi(const FsaParams& p, const FsaWork& work, const FsaWorker& worker, const Team& team);
+
+}  // namespace nops::cpu::NOPS_SIMD
+HWY_AFTER_NAMESPACE();

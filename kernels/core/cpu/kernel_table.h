@@ -1,0 +1,33 @@
+// The kernels of one SIMD path. Those that take a Team are called by each of its threads.
+#pragma once
+
+#include "kernels/fsa/cpu/work.h"
+#include "kernels/lstm/cpu/work.h"
+
+namespace nops::cpu {
+
+struct KernelTable {
+  int32_t lanes;
+  void (*lstm_pack)(const LstmWeights&, const LstmPanels&, Range vectors);
+  void (*lstm_forward)(const LstmParams&, const LstmWork&, LstmSplit, const Team&);
+  void (*lstm_backward)(const LstmParams&, const LstmWork&, LstmSplit, const Team&);
+  void (*gemm)(const Product&);
+  void (*fsa_sum)(const FsaParams&, const FsaWork&, const FsaWorker&, const Team&);
+  void (*viterbi)(const FsaParams&, const FsaWork&, const FsaWorker&, const Team&);
+};
+
+// A build defines those of its architecture.
+namespace scalar {
+extern const KernelTable kKernels;
+}
+namespace avx2 {
+extern const KernelTable kKernels;
+}
+namespace avx512 {
+extern const KernelTable kKernels;
+}
+namespace neon {
+extern const KernelTable kKernels;
+}
+
+}  // namespace nops::cpu

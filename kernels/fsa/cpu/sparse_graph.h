@@ -1,0 +1,288 @@
+// The sweeps of kernels/fsa/format.h over any edge list.
+//
+// Each of D's lanes is one sequence, so a shared automaton is read once for all of them: entry i of
+// an array is at i N. A row holds all mantissas, then all exponents. The sums over edges are those
+// of row_sums.h, which falls back on the exact_* functions here.
+//
+// A group divides the states of a large automaton. Every sum keeps its order, and so its bits.
+#pragma once
+
+#include "kernels/fsa/cpu/row_sums.h"
+#include "kernels/fsa/cpu/score_reader.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace nops::cpu::NOPS_SIMD {
+
+template <class D>
+class SparseGraph {
+ public:
+  static constexpr int64_t kSequences = hn::MaxLanes(D());
+
+  SparseGraph(const FsaParams& p, const FsaWorker& worker, const FsaView& automaton)
+      : p_(p),
+        worker_(worker),
+        fsa_(automaton),
+        slots_{fsa_.slots, worker.slot_label, worker.slot_live},
+        padded_states_(round_up(fsa_.states, kPad)),
+        usable_(read_slots(fsa_, weights_of(p), worker)),
+        next_beta_(worker.sparse.betas[0]),
+        beta_(worker.sparse.betas[1]),
+        group_(fsa_.edges >= 2 * kEdgesPerThread ? worker.group : Group()) {
+    const Vector<const float> weights = weights_of(p);
+    for (int32_t e = 0; e < fsa_.edges; ++e) {
+      worker.sparse.in_weights.m[e] = weights[fsa_.in_edge[e]];
+      worker.sparse.out_weights.m[e] = weights[fsa_.out_edge[e]];
+    }
+    exponentiate_costs(worker.sparse.in_weights, fsa_.edges);
+    exponentiate_costs(worker.sparse.out_weights, fsa_.edges);
+    if (is_dense()) {
+      in_weights_ =
+          plain_weights(worker.sparse.in_weights, fsa_.edges, worker.sparse.plain_in_weights);
+      out_weights_ =
+          plain_weights(worker.sparse.out_weights, fsa_.edges, worker.sparse.plain_out_weights);
+    }
+    for (int32_t s = 0; s < fsa_.states; ++s) worker.sparse.finals.m[s] = fsa_.final_cost(s);
+    exponentiate_costs(worker.sparse.finals, fsa_.states);
+  }
+
+  [[nodiscard]] const Slots& slots() const { return slots_; }
+  [[nodiscard]] bool is_reversed() const { return fsa_.reversed != 0; }
+  [[nodiscard]] bool weights_are_usable() const { return usable_; }
+  [[nodiscard]] RecordShape shape() const {
+    return record_shape(p_, fsa_.states, fsa_.slots, kSequences);
+  }
+
+  void start(float* row) const {
+    fill_zero(split(row), padded_states_ * kSequences);
+    for (int64_t lane = 0; lane < kSequences; ++lane) put_end(is_reversed(), split(row), lane);
+  }
+
+  void forward(int64_t /*step*/, const float* before, WideArray table, float* after) const {
+    group_.together(
+        [&](const Group& group) { forward_share(group, split(before), table, split(after)); });
+  }
+
+  [[nodiscard]] Total total(const float* row, int64_t lane) const {
+    const WideArray alpha = split(row) + lane;
+    Total sum;
+    if (is_reversed()) {
+      sum.add(alpha.m[fsa_.start * kSequences], alpha.e[fsa_.start * kSequences]);
+      return sum;
+    }
+    for (int64_t s = 0; s < fsa_.states; ++s) {
+      sum.add(double{alpha.m[s * kSequences]} * worker_.sparse.finals.m[s],
+              alpha.e[s * kSequences] + worker_.sparse.finals.e[s]);
+    }
+    return sum;
+  }
+
+  void begin_backward() const {
+    fill_zero(worker_.slot_sums, round_up(fsa_.slots, kPad) * kSequences);
+    for (const WideArray& beta : worker_.sparse.betas) {
+      fill_zero(beta + -kPad, padded_states_ * kSequences + 2 * kPad);
+    }
+    if (p_.d_weights.present)
+      std::fill_n(worker_.sparse.edge_counts, fsa_.edges * kSequences, 0.0F);
+  }
+
+  void enter_at_end(int64_t lane) const { put_end(!is_reversed(), next_beta_, lane); }
+
+  void backward(int64_t /*step*/, const float* before, WideArray table, const float* /*after*/,
+                const float* total_exponents) {
+    group_.together(
+        [&](const Group& group) { backward_share(group, split(before), table, total_exponents); });
+    std::swap(next_beta_, beta_);
+  }
+
+  // `scales` has each lane's d_loss over its total's mantissa, or 0.
+  void add_edge_counts(const float* scales) const {
+    for (int64_t e = 0; e < fsa_.edges; ++e) {
+      double sum = 0;
+      for (int64_t lane = 0; lane < kSequences; ++lane) {
+        if (scales[lane] != 0)
+          sum += double{scales[lane]} * worker_.sparse.edge_counts[e * kSequences + lane];
+      }
+      if (p_.shares_automaton()) {
+        worker_.edge_totals[fsa_.out_edge[e]] += sum;
+      } else {
+        p_.d_weights[fsa_.out_edge[e]] = static_cast<float>(sum);
+      }
+    }
+  }
+
+ protected:
+  [[nodiscard]] WideArray split(const float* row) const {
+    auto* floats = const_cast<float*>(row);
+    return {floats, floats + padded_states_ * kSequences};
+  }
+  static HWY_INLINE Wide<D> get(WideArray from, int64_t i) {
+    return wide_load(D(), from, i * kSequences);
+  }
+  static HWY_INLINE void put(const Wide<D>& value, WideArray to, int64_t i) {
+    wide_store(value, to, i * kSequences);
+  }
+
+  [[nodiscard]] Range edges_into(int64_t s) const {
+    return {fsa_.in_begin[s], fsa_.in_begin[s + 1]};
+  }
+
+  HWY_INLINE Wide<D> node_value(int64_t node, WideArray alpha, WideArray table) const {
+    return times(get(alpha, fsa_.node_state[node]), get(table, fsa_.node_slot[node]));
+  }
+
+  HWY_INLINE Wide<D> exact_sum_into(int64_t s, WideArray alpha, WideArray table) const {
+    return sum_over(D(), edges_into(s), [&](int64_t e) NOPS_LAMBDA {
+      return Factors<D>{wide_splat(D(), worker_.sparse.in_weights, e),
+                        node_value(fsa_.in_node[e], alpha, table)};
+    });
+  }
+
+  HWY_INLINE Wide<D> exact_sum_from(Range edges) const {
+    return sum_over(D(), edges, [&](int64_t e) NOPS_LAMBDA {
+      return Factors<D>{wide_splat(D(), worker_.sparse.out_weights, e),
+                        get(next_beta_, fsa_.out_target[e])};
+    });
+  }
+
+  // Writes a state's beta, and the u of its nodes. sum_from(edges) is the sum of w beta' over them.
+  template <class SumFrom>
+  HWY_INLINE void backward_state(int64_t s, WideArray alpha, WideArray table, hn::Vec<D> total,
+                                 WideArray u, const SumFrom& sum_from) const {
+    const Range nodes = {fsa_.node_begin[s], fsa_.node_begin[s + 1]};
+    for (int64_t node = nodes.begin; node < nodes.end; ++node) {
+      const Range edges = {fsa_.out_begin[node], fsa_.out_begin[node + 1]};
+      const Wide<D> probability = get(table, fsa_.node_slot[node]);
+      put(normalised(times(probability, sum_from(edges))), u, node);
+      if (p_.d_weights.present) count_edges(edges, times(over(get(alpha, s), total), probability));
+    }
+    const auto term = [&](int64_t node) NOPS_LAMBDA {
+      return Factors<D>{get(u, node), wide_one(D())};
+    };
+    put(nodes.size() == 1 ? get(u, nodes.begin) : normalised(sum_over(D(), nodes, term)), beta_, s);
+  }
+
+  // value / 2^exponent.
+  static HWY_INLINE Wide<D> over(const Wide<D>& value, hn::Vec<D> exponent) {
+    return {value.m, value.e - exponent};
+  }
+
+  const FsaParams& p_;
+  const FsaWorker& worker_;
+  FsaView fsa_;
+  Slots slots_;
+  int64_t padded_states_;
+  bool usable_;
+  WideArray next_beta_;  // beta of the step after
+  WideArray beta_;       // beta of this step
+
+ private:
+  // With fewer edges, converting the values for row_sums.h costs more than it saves.
+  [[nodiscard]] bool is_dense() const {
+    return fsa_.diagonals == 0 && fsa_.edges >= int64_t{4} * fsa_.nodes;
+  }
+
+  // This thread's states, which have about as many edges as the others'. A state's first edge is
+  // first_edge(its entry of `begin`).
+  template <class FirstEdge>
+  Range own_states(const Group& group, const int32_t* begin, const FirstEdge& first_edge) const {
+    if (group.size == 1) return {0, fsa_.states};
+    const auto state_at = [&](int64_t work) {
+      const auto is_before = [&](const int32_t& entry) {
+        return first_edge(entry) + (&entry - begin) < work;
+      };
+      return std::partition_point(begin, begin + fsa_.states, is_before) - begin;
+    };
+    const Range work = group.share(int64_t{fsa_.edges} + fsa_.states);
+    return {state_at(work.begin), state_at(work.end)};
+  }
+
+  void forward_share(const Group& group, WideArray alpha, WideArray table, WideArray next) const {
+    const Range states = own_states(group, fsa_.in_begin, [](int32_t edge) { return edge; });
+    if (!is_dense()) {
+      for (int64_t s = states.begin; s < states.end; ++s)
+        put(normalised(exact_sum_into(s, alpha, table)), next, s);
+      return;
+    }
+    const hn::Vec<D> top =
+        top_exponent(D(), alpha.e, fsa_.states) + top_exponent(D(), table.e, fsa_.slots);
+    convert_to_plain(group, fsa_.nodes, top,
+                     [&](int64_t node) NOPS_LAMBDA { return node_value(node, alpha, table); });
+    const RowSums<D> sums(in_weights_, fsa_.in_node, worker_.sparse.plain_values, top);
+    for (int64_t s = states.begin; s < states.end; ++s) {
+      put(sums(edges_into(s), [&]() NOPS_LAMBDA { return exact_sum_into(s, alpha, table); }), next,
+          s);
+    }
+  }
+
+  // Fills worker.sparse.plain_values with value(i), and waits for the rest of the group to do so.
+  template <class Value>
+  HWY_INLINE void convert_to_plain(const Group& group, int64_t count, hn::Vec<D> top,
+                                   const Value& value) const {
+    const Range own = group.share(count);
+    double* plain = worker_.sparse.plain_values;
+    for (int64_t i = own.begin; i < own.end; ++i)
+      store_plain(value(i), top, plain + i * kSequences);
+    group.wait();
+  }
+
+  void backward_share(const Group& group, WideArray alpha, WideArray table,
+                      const float* total_exponents) const {
+    const hn::Vec<D> total = hn::LoadU(D(), total_exponents);
+    const WideArray u = worker_.sparse.node_values;
+    const Range states =
+        own_states(group, fsa_.node_begin, [&](int32_t node) { return fsa_.out_begin[node]; });
+    const auto backward_states = [&](const auto& sum_from) NOPS_LAMBDA {
+      for (int64_t s = states.begin; s < states.end; ++s)
+        backward_state(s, alpha, table, total, u, sum_from);
+    };
+    if (is_dense()) {
+      const hn::Vec<D> top = top_exponent(D(), next_beta_.e, fsa_.states);
+      convert_to_plain(group, fsa_.states, top,
+                       [&](int64_t s) NOPS_LAMBDA { return get(next_beta_, s); });
+      const RowSums<D> sums(out_weights_, fsa_.out_target, worker_.sparse.plain_values, top);
+      backward_states([&](Range edges) NOPS_LAMBDA {
+        return sums(edges, [&]() NOPS_LAMBDA { return exact_sum_from(edges); });
+      });
+    } else {
+      backward_states([&](Range edges) NOPS_LAMBDA { return exact_sum_from(edges); });
+    }
+    group.wait();
+
+    const auto posterior = [&](int64_t i) NOPS_LAMBDA {
+      const int32_t node = fsa_.slot_node[i];
+      return Factors<D>{get(alpha, fsa_.node_state[node]), get(u, node)};
+    };
+    const Range slots = group.share(fsa_.slots);
+    for (int64_t slot = slots.begin; slot < slots.end; ++slot) {
+      const Range nodes = {fsa_.slot_begin[slot], fsa_.slot_begin[slot + 1]};
+      put(over(sum_over(D(), nodes, posterior), total), worker_.slot_sums, slot);
+    }
+  }
+
+  // One lane of `to` becomes the final weights, or 1 in the start state.
+  void put_end(bool finals, WideArray to, int64_t lane) const {
+    for (int64_t s = 0; s < fsa_.states; ++s) {
+      const int64_t i = s * kSequences + lane;
+      to.m[i] = finals ? worker_.sparse.finals.m[s] : 1;
+      to.e[i] = finals ? worker_.sparse.finals.e[s] : (s == fsa_.start ? 0 : kDead);
+    }
+  }
+
+  HWY_INLINE void count_edges(Range edges, const Wide<D>& entering) const {
+    const D d;
+    for (int64_t e = edges.begin; e < edges.end; ++e) {
+      const Wide<D> leaving =
+          times(wide_splat(d, worker_.sparse.out_weights, e), get(next_beta_, fsa_.out_target[e]));
+      float* count = worker_.sparse.edge_counts + e * kSequences;
+      hn::StoreU(hn::LoadU(d, count) + relative_to(times(entering, leaving), hn::Zero(d)), d,
+                 count);
+    }
+  }
+
+  Group group_;
+  PlainWeights in_weights_;
+  PlainWeights out_weights_;
+};
+
+}  // namespace nops::cpu::NOPS_SIMD
+HWY_AFTER_NAMESPACE();

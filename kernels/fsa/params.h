@@ -1,0 +1,75 @@
+// One checked call of an automaton operation, as every backend receives it.
+#pragma once
+
+#include "kernels/core/dtypes.h"
+
+namespace nops {
+
+// How the automata are given. A backend may tell further forms of edge list apart.
+enum class GraphForm : int32_t { kEdgeList, kCtc };
+// How the paths' costs are combined: summed as probabilities, or the best one kept.
+enum class Semiring : int32_t { kSum, kBest };
+enum class ScoreKind : int32_t { kCost, kLogProb, kLogits };
+
+// The values of NOPS_SEQUENCE_*.
+enum SequenceStatus : int32_t { kOk = 0, kNoPath = 1, kNotFinite = 2, kBadIndex = 3 };
+
+// One cost or weight above this counts as +inf, and one below its negative as -inf. Its base-2
+// exponent is below 2^23, so a float holds the sum of two exactly. Totals have no limit.
+inline constexpr float kLargestCost = 5.0e6F;
+
+// Upper bounds, except for `sequences`. For ctc_loss they are zero.
+struct FsaBounds {
+  int64_t sequences = 0;
+  int64_t edges = 0;
+  int64_t labels = 0;  // at most D
+  int64_t states_each = 0;
+  int64_t edges_each = 0;
+};
+
+// T, B, D and L each fit int32, and any may be 0. In host memory the lengths, the mask, the targets
+// and the header of `fsa` have been checked; in CUDA memory a bad one gives kBadIndex.
+struct FsaParams {
+  GraphForm form = GraphForm::kEdgeList;
+  Semiring semiring = Semiring::kSum;
+  ScoreKind kind = ScoreKind::kCost;
+  int64_t frames = 0;
+  int64_t sequences = 0;
+  int64_t labels = 0;
+
+  AnyFrames scores;
+  Vector<const int32_t> lengths;
+  AnyFrames leading_ones;  // fast_baum_welch's way to give the lengths
+
+  FsaBounds bounds;
+  Buffer fsa;
+  Vector<const float> weights;  // [bounds.edges]
+
+  Matrix<const int32_t> targets;
+  Vector<const int32_t> target_lens;
+  int64_t max_target_len = 0;
+  int32_t blank = 0;
+  bool label_loop = true;
+
+  Vector<float> loss;  // Viterbi's cost too; absent for fast_baum_welch
+  Vector<int32_t> status;
+
+  Vector<const float> d_loss;
+  AnyFrames d_scores;
+  Vector<float> d_weights;  // [bounds.edges], 0 past the true edges
+  AnyFrames posteriors;     // 0 in padding; on real frames NaN with kNotFinite, else 0 unless kOk
+
+  AnyFrames fwdbwd;
+  Matrix<float> obs_scores;
+
+  Matrix<int32_t> path_labels, path_edges;
+
+  NOPS_HOST_DEVICE bool shares_automaton() const { return bounds.sequences == 1 && sequences > 1; }
+  // Whether a second sweep is needed, and with it stored or recomputed state vectors.
+  NOPS_HOST_DEVICE bool sweeps_twice() const {
+    return d_scores.present || d_weights.present || posteriors.present || fwdbwd.present ||
+           path_labels.present || path_edges.present;
+  }
+};
+
+}  // namespace nops

@@ -1,0 +1,82 @@
+// The LSTM's forward pass, for all variants: cell.h on a = z[t] + h w.
+//
+// A thread takes a window of visits at a time: it projects x for its own cells, then steps through
+// the frames. h is read from y, where the group's other threads wrote their cells of it.
+#include "kernels/lstm/cpu/thread.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace nops::cpu::NOPS_SIMD {
+namespace {
+
+HWY_INLINE Gates load_z(const LstmParams& p, const Row& row, int64_t cell) {
+  const float* z = p.z.row(row.frame, row.sequence) + cell;
+  const int64_t count = p.cells - cell;
+  return {load_first(z + p.gates.g * p.cells, count), load_first(z + p.gates.i * p.cells, count),
+          load_first(z + p.gates.f * p.cells, count), load_first(z + p.gates.o * p.cells, count)};
+}
+
+void step(const LstmThread& thread, const RowBatch& batch, bool descending) {
+  const LstmParams& p = thread.p;
+  const LstmWork& work = thread.work;
+  const bool saves_gates = p.training && p.variant != LstmVariant::kLowmem;
+  const bool saves_cells = p.training && p.variant == LstmVariant::kLstm2;
+  const auto finish = [&](int64_t vector, const Row& row, const Gates& product) NOPS_LAMBDA {
+    const int64_t cell = vector * kLanes;
+    const int64_t count = p.cells - cell;
+    const Gates input = p.projects ? thread.projected(vector, row) : load_z(p, row, cell);
+    const Gates gates = activate(add_gates(input, product));
+    float* state = work.cell_state + row.sequence * work.padded_cells + cell;
+    const Vec previous = load_first(state, count);
+    const Vec c = next_cell_state(gates, previous);
+    store(c, state);
+    store_first(cell_output(gates, c), p.y.row(row.frame, row.sequence) + cell, count);
+    if (saves_gates) {
+      const auto saved = thread.saved_gates(row.number, cell);
+      store_gates(gates, saved.first, saved.gap, count);
+    }
+    if (saves_cells) store_first(previous, work.saved_cells + row.number * p.cells + cell, count);
+  };
+  thread.for_recurrent_products(batch, descending, finish);
+}
+
+void run_window(const LstmThread& thread, Range visits) {
+  const LstmParams& p = thread.p;
+  if (p.projects) {
+    thread.for_row_batches(visits, [&](const RowBatch& batch) { thread.project(batch); });
+  }
+  for (int64_t v = visits.begin; v < visits.end; ++v) {
+    if (p.training && p.variant != LstmVariant::kLstm2 && v % p.block_visits == 0) {
+      thread.copy_state(thread.state<const float>(thread.work.cell_state),
+                        thread.checkpoint<float>(v / p.block_visits));
+    }
+    // Going back and forth over the panels starts each frame with those still in the cache.
+    thread.for_row_batches({v, v + 1},
+                           [&](const RowBatch& batch) { step(thread, batch, v % 2 != 0); });
+    thread.wait_for_group();
+  }
+}
+
+}  // namespace
+
+void lstm_forward(const LstmParams& p, const LstmWork& work, LstmSplit split, const Team& team) {
+  const LstmThread thread(p, work, split, team);
+  if (!p.packed.present) {
+    thread.pack_own_panels();
+    if (split.groups > 1) team.wait();
+  }
+  thread.zero_padding(p.y, p.cells);
+  if (thread.vectors.size() == 0) return;
+
+  thread.copy_state(p.c0, thread.state<float>(work.cell_state));
+  for (int64_t v = 0; v < p.visits; v += work.window_visits) {
+    run_window(thread, {v, std::min(v + work.window_visits, p.visits)});
+  }
+  thread.copy_state(thread.state<const float>(work.cell_state), p.c_final);
+  for (int64_t b = 0; b < p.sequences && p.y_final.present; ++b) {
+    if (thread.owns(b))
+      thread.copy_cells(thread.h_at(work.rows.last_frame[b], b), p.y_final.row(b));
+  }
+}
+
+}  // namespace nops::cpu::NOPS_SIMD
+HWY_AFTER_NAMESPACE();

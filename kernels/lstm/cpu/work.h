@@ -1,0 +1,90 @@
+// What the CPU's LSTM kernels are given besides the call's parameters.
+//
+// Cells are taken a vector of N at a time. A *panel* holds the weights of one such vector: for each
+// input, its 4 N gate columns in the order g, i, f, o. A *row* is a real, visited frame of one
+// sequence; no arithmetic is done on any other.
+#pragma once
+
+#include "kernels/core/cpu/team.h"
+#include "kernels/lstm/params.h"
+
+namespace nops::cpu {
+
+// Sizes are padded for the widest vector, so that they hold on every SIMD path.
+inline constexpr int64_t kMaxLanes = 16;
+
+struct LstmWeights {
+  GateBlocks gates;
+  int64_t cells = 0;
+  int64_t input_width = 0;
+  Matrix<const float> w, w_in;
+  Vector<const float> b;
+};
+
+struct LstmPanels {
+  float* w = nullptr;     // [vectors][H][4 N]
+  float* w_in = nullptr;  // [vectors][I][4 N]
+  float* b = nullptr;     // [vectors][4 N]
+};
+
+// Rows are numbered by visit, then by sequence.
+struct RowIndex {
+  int32_t* begin = nullptr;           // [visits + 1]
+  int32_t* sequence = nullptr;        // [rows]
+  int32_t* previous_frame = nullptr;  // [rows]: where the sequence's h is in y; -1 for y0
+  int32_t* last_frame = nullptr;      // [B]: likewise, for the final h
+  int32_t* length_rank = nullptr;     // [B]: 0 for the sequence with the most rows
+};
+
+// Each group of threads owns some sequences, and never waits for another during the recurrence.
+// Each of a group's members owns some cells, and they meet on every frame.
+struct LstmSplit {
+  int32_t groups = 1;
+  int32_t members = 1;
+};
+
+// c = a b, or c += a b, on the calling thread. Each matrix is row-major or column-major.
+struct Product {
+  int64_t rows = 0;
+  int64_t columns = 0;
+  int64_t depth = 0;
+  Matrix<const float> a, b;
+  Matrix<float> c;
+  bool accumulate = false;
+
+  // The same product, as c^T = b^T a^T.
+  [[nodiscard]] Product transposed() const {
+    return {columns, rows, depth, b.transposed(), a.transposed(), c.transposed(), accumulate};
+  }
+};
+
+// A BLAS's product. Where it returns false it has done nothing, and the built-in one takes over.
+using ExternalMultiply = bool (*)(const Product&);
+
+struct LstmWork {
+  RowIndex rows;
+  int64_t padded_cells = 0;
+  LstmPanels panels;
+  float* zeros = nullptr;       // [padded_cells]: an absent y0
+  float* cell_state = nullptr;  // [B][padded_cells]: c; in backward, its gradient
+
+  // A window of visits has a position for each visit and sequence.
+  int64_t window_visits = 0;
+  float* window_gates = nullptr;  // [vectors][positions][4 N]: x w_in; in backward, lowmem's gates
+  float* window_cells = nullptr;  // backward: [positions][padded_cells], the rebuilt previous c
+
+  // In `saved`. A row's gates go in chunks of 16 cells (the last may be shorter): g, i, f, o.
+  float* saved_gates = nullptr;  // [rows][4 H]
+  float* saved_cells = nullptr;  // lstm2: [rows][H], the previous c; else [blocks][B][H]
+
+  // Backward gathers a span of whole blocks, then takes its large products.
+  int64_t span_visits = 0;
+  float* w_transposed = nullptr;  // panels of up to 4 vectors of cells: [4 H][cells]
+  float* d_h = nullptr;           // [B][padded_cells]
+  Matrix<float> d_gates;          // (span's rows, 4 H)
+  Matrix<float> span_h;           // (span's rows, H): the previous h
+  Matrix<float> span_x;           // (span's rows, I): x, and later its gradient
+  ExternalMultiply multiply = nullptr;
+};
+
+}  // namespace nops::cpu

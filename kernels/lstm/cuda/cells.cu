@@ -1,0 +1,135 @@
+// The LSTM kernels with one thread per sequence and cell: the two ends of a call, the per-frame
+// path's fused steps, and the recomputation that generic and lowmem need in backward.
+#include "kernels/lstm/cuda/cell.h"
+
+namespace nops::cuda {
+namespace {
+
+// Small blocks spread the few thousand cells of a frame over many multiprocessors.
+constexpr int kThreads = 128;
+
+// Visits (v, sequence, cell) for v < layers and cell < width.
+template <class Visit>
+__device__ __forceinline__ void for_each_cell(const LstmParams& p, int64_t layers, int64_t width,
+                                              const Visit& visit) {
+  const int64_t stride = int64_t{gridDim.x} * blockDim.x;
+  for (int64_t i = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; i < layers * p.sequences * width;
+       i += stride) {
+    const auto row = static_cast<int32_t>(i / width);
+    const auto sequences = static_cast<int32_t>(p.sequences);
+    visit(Cell{row / sequences, row % sequences, static_cast<int32_t>(i - row * width)});
+  }
+}
+
+__device__ __forceinline__ float value_or_zero(Matrix<const float> matrix, Cell at) {
+  return matrix.present ? matrix(at.sequence, at.cell) : 0.0F;
+}
+
+__global__ void lstm_begin_forward(LstmParams p, LstmSpan span) {
+  if (p.training && blockIdx.x == 0 && threadIdx.x == 0) {
+    auto* header = static_cast<char*>(p.saved.data);
+    *reinterpret_cast<SavedStamp*>(header) = p.stamp(kSavedMagicCuda, 0, p.b.present);
+    for (int i = sizeof(SavedStamp); i < kSavedHeaderBytes; ++i) header[i] = 0;
+  }
+  for_each_cell(p, 1, h_pitch(p), [&](Cell at) {
+    const bool padding = at.cell >= p.cells;
+    h_before(p, span, 0)[at.in_h(p)] = padding ? 0.0F : value_or_zero(p.y0, at);
+    h_before(p, span, 1)[at.in_h(p)] = 0.0F;
+    if (!padding) span.c[at.in_c(p)] = value_or_zero(p.c0, at);
+  });
+}
+
+// The host cannot look at `saved`. One that another kind of call wrote makes the gradients NaN.
+__global__ void lstm_begin_backward(LstmParams p, LstmSpan span) {
+  const bool fits =
+      *static_cast<const SavedStamp*>(p.saved.data) == p.stamp(kSavedMagicCuda, 0, p.b.present);
+  for_each_cell(p, 1, p.cells, [&](Cell at) {
+    span.h[at.in_h(p)] = fits ? value_or_zero(p.d_y_final, at) : NAN;
+    span.c[at.in_c(p)] = fits ? value_or_zero(p.d_c_final, at) : NAN;
+  });
+}
+
+__global__ void lstm_end(LstmParams p, const float* h, const float* c, Matrix<float> h_out,
+                         Matrix<float> c_out) {
+  for_each_cell(p, 1, p.cells, [&](Cell at) {
+    if (h_out.present) h_out(at.sequence, at.cell) = h[at.in_h(p)];
+    if (c_out.present) c_out(at.sequence, at.cell) = c[at.in_c(p)];
+  });
+}
+
+__global__ void lstm_forward_visit(LstmParams p, LstmSpan span, int32_t v, const float* recurrent) {
+  for_each_cell(p, 1, p.cells, [&](Cell at) {
+    at.v = v;
+    ForwardStep step;
+    step.load(p, span, at);
+    step.finish(p, span, at, load_gates(p, recurrent + 4 * p.cells * at.sequence, at.cell));
+  });
+}
+
+__global__ void lstm_backward_visit(LstmParams p, LstmSpan span, int32_t v) {
+  for_each_cell(p, 1, p.cells, [&](Cell at) {
+    at.v = v;
+    BackwardStep step;
+    step.load(p, span, at);
+    step.finish(p, span, at, 0.0F);
+  });
+}
+
+__global__ void lstm_rebuild(LstmParams p, LstmSpan span, int64_t blocks) {
+  for_each_cell(p, blocks, p.cells, [&](Cell at) {
+    const int64_t block = span.first / p.block_visits + at.v;
+    const int64_t end = min((at.v + 1) * p.block_visits, int64_t{span.visits});
+    const Gates bias = load_bias(p, at.cell);
+    float c = span.checkpoints[block * p.sequences * p.cells + at.in_c(p)];
+    for (at.v *= static_cast<int32_t>(p.block_visits); at.v < end; ++at.v) {
+      float* row = span.gates + at.row(p) * 4 * p.cells;
+      Gates gates = load_gates(p, row, at.cell);
+      const bool real = span.sources[at.row(p)] != kSkipped;
+      if (p.variant == LstmVariant::kLowmem) {
+        gates = activated(gates + bias);
+        store_gates(p, row, at.cell, gates);
+      }
+      span.cells[at.row(p) * p.cells + at.cell] = c;
+      if (real) c = next_c(gates, c);
+    }
+  });
+}
+
+// At least one block, which an empty call needs for its stamp.
+template <class... Params>
+void launch_cells(const LstmKernels& on, void (*kernel)(LstmParams, Params...), int64_t layers,
+                  std::type_identity_t<Params>... args) {
+  const int64_t items = std::max<int64_t>(layers * on.params.sequences * h_pitch(on.params), 1);
+  const auto threads = static_cast<unsigned>(std::min<int64_t>(round_up(items, kWarp), kThreads));
+  launch(kernel, strided_grid(on.device, items, threads), threads, 0, on.stream, on.params,
+         args...);
+}
+
+}  // namespace
+
+void LstmKernels::begin(const LstmSpan& span) const {
+  launch_cells(*this, params.backward ? lstm_begin_backward : lstm_begin_forward, 1, span);
+}
+
+void LstmKernels::end(const LstmSpan& span) const {
+  const Matrix<float> h_out = params.backward ? params.d_y0 : params.y_final;
+  const Matrix<float> c_out = params.backward ? params.d_c0 : params.c_final;
+  if (!h_out.present && !c_out.present) return;
+  const float* h = params.backward ? span.h : h_before(params, span, span.visits);
+  launch_cells(*this, lstm_end, 1, h, span.c, h_out, c_out);
+}
+
+void LstmKernels::forward_visit(const LstmSpan& span, int32_t v, const float* recurrent) const {
+  launch_cells(*this, lstm_forward_visit, 1, span, v, recurrent);
+}
+
+void LstmKernels::backward_visit(const LstmSpan& span, int32_t v) const {
+  launch_cells(*this, lstm_backward_visit, 1, span, v);
+}
+
+void LstmKernels::rebuild(const LstmSpan& span) const {
+  const int64_t blocks = ceil_div(span.visits, params.block_visits);
+  launch_cells(*this, lstm_rebuild, blocks, span, blocks);
+}
+
+}  // namespace nops::cuda

@@ -1,0 +1,85 @@
+// The LSTM's CUDA kernels. A call is cut into spans of visits. Within a span everything is dense
+// and ordered by visit, then by sequence: row v B + b belongs to visit `first + v` of sequence b.
+// Skipped frames keep their rows, which hold zeros wherever a matrix product sums over rows.
+#pragma once
+
+#include "kernels/core/cuda/launch.h"
+#include "kernels/lstm/params.h"
+
+namespace nops::cuda {
+
+// The values of LstmSpan::sources that are not visits.
+inline constexpr int32_t kSkipped = -2;
+inline constexpr int32_t kInitialState = -1;
+
+struct LstmSpan {
+  int32_t first = 0;  // a multiple of block_visits
+  int32_t visits = 0;
+  // (rows). kSkipped, or the frame is real. In backward it is then the visit whose y was the
+  // incoming h, or kInitialState.
+  int32_t* sources = nullptr;
+  // (rows, 4H). Forward finds x w_in here, and leaves the activated gates if `keeps_gates`.
+  float* gates = nullptr;
+  bool keeps_gates = false;
+  float* cells = nullptr;        // (rows, H): c before the visit. Forward: null unless it is kept
+  float* checkpoints = nullptr;  // (blocks of the call, B, H): c before the block, or null
+  float* d_gates = nullptr;      // (rows, 4H), before the activations. It may be `gates`
+
+  // The carried state, or in backward its gradient. Rows of h are padded with zeros to whole
+  // float4s. Forward has two h, and a visit reads the one of its parity.
+  float* h = nullptr;
+  float* c = nullptr;  // (B, H)
+};
+
+NOPS_HOST_DEVICE inline int64_t h_pitch(const LstmParams& p) { return (p.cells + 3) / 4 * 4; }
+NOPS_HOST_DEVICE inline float* h_before(const LstmParams& p, const LstmSpan& span, int32_t v) {
+  return span.h + ((span.first + v) & 1) * p.sequences * h_pitch(p);
+}
+
+inline constexpr int kMostPersistentThreads = 256;
+inline constexpr int kPersistentRows[] = {1, 4, 8};  // that the kernel is compiled for
+
+// How the persistent kernel divides a call.
+struct PersistentPlan {
+  int32_t rows = 0;        // sequences that a block multiplies at once
+  int32_t tile_cells = 0;  // cells that a block owns: a multiple of 4
+  int32_t cell_tiles = 0;
+  int32_t sequence_tiles = 0;
+  int32_t quads = 0;         // the length of the sum, in float4s
+  int32_t column_quads = 0;  // a block's columns, in float4s
+  int32_t slices = 0;        // threads that share the sum for 4 columns
+  int32_t threads = 0;
+  int64_t shared_bytes = 0;
+};
+
+// Each member enqueues at most one kernel.
+struct LstmKernels {
+  const Device& device;
+  const LstmParams& params;
+  cudaStream_t stream;
+
+  // cells.cu. `begin` loads the state and writes or checks the stamp; `end` stores the state.
+  void begin(const LstmSpan& span) const;
+  void end(const LstmSpan& span) const;
+  // `recurrent` (B, 4H) is h w.
+  void forward_visit(const LstmSpan& span, int32_t v, const float* recurrent) const;
+  // Leaves the gradient of h without the term d_gates w^T.
+  void backward_visit(const LstmSpan& span, int32_t v) const;
+  // Fills `cells` from the checkpoints. Lowmem's gates come without bias and activation.
+  void rebuild(const LstmSpan& span) const;
+
+  // rows.cu
+  void find_sources(const LstmSpan& span) const;
+  void gather_x(const LstmSpan& span, float* rows) const;
+  void gather_h(const LstmSpan& span, float* rows) const;
+  void scatter_d_x(const LstmSpan& span, const float* rows) const;
+  void sum_d_b(const LstmSpan& span, bool accumulate) const;
+  void zero_unvisited(Frames<float> frames, int64_t width) const;
+  void zero(Matrix<float> matrix, int64_t rows, int64_t columns) const;
+
+  // persistent.cu
+  [[nodiscard]] int64_t resident_persistent_blocks(const PersistentPlan& plan) const;
+  void run_persistent(const PersistentPlan& plan, const LstmSpan& span) const;
+};
+
+}  // namespace nops::cuda

@@ -1,0 +1,104 @@
+// One checked LSTM call, as every backend receives it.
+#pragma once
+
+#include "kernels/core/dtypes.h"
+
+namespace nops {
+
+enum class LstmVariant : int32_t { kLstm2, kGeneric, kLowmem };
+
+// Which block of H columns holds each gate.
+struct GateBlocks {
+  int32_t g = 0;
+  int32_t i = 1;
+  int32_t f = 2;
+  int32_t o = 3;
+};
+
+// The first kSavedHeaderBytes of `saved`. The floats after them are laid out by the backend that
+// wrote them: lstm2 has 5 V B H, generic 4 V B H + blocks B H, and lowmem blocks B H.
+struct SavedStamp {
+  uint32_t magic = 0;  // kSavedMagicCpu or kSavedMagicCuda
+  int32_t variant = 0;
+  int32_t candidate_block = 0;  // GateBlocks::g
+  int32_t cells = 0;
+  int32_t frames = 0;
+  int32_t sequences = 0;
+  int64_t first_frame = 0;
+  int64_t step = 0;
+  uint64_t padding_hash = 0;  // CPU: of the real frames, which decide the layout
+  // Backward reads these two again, and would take an absent one for zero.
+  int32_t has_y0 = 0;
+  int32_t has_bias = 0;  // lowmem only
+  bool operator==(const SavedStamp&) const = default;
+};
+inline constexpr int64_t kSavedHeaderBytes = 64;
+static_assert(sizeof(SavedStamp) <= kSavedHeaderBytes);
+inline constexpr uint32_t kSavedMagicCpu = 0x3143534e;   // "NSC1"
+inline constexpr uint32_t kSavedMagicCuda = 0x3147534e;  // "NSG1"
+
+// T, B, 4H, I and T B each fit int32, and any may be 0. Weight matrices and their gradients have
+// one stride of 1 and the other at least the length of that axis.
+struct LstmParams {
+  bool backward = false;
+  bool training = false;
+  bool projects = false;  // the input is x, not z
+  LstmVariant variant = LstmVariant::kLstm2;
+  GateBlocks gates;
+  int64_t frames = 0;
+  int64_t sequences = 0;
+  int64_t cells = 0;
+  int64_t input_width = 0;
+
+  // Visit v, for 0 <= v < visits, is at frame first_frame + v step.
+  int64_t visits = 0;
+  int64_t first_frame = 0;
+  int64_t step = 1;
+  int64_t block_visits = 0;  // generic and lowmem keep one cell state per so many visits
+
+  Frames<const float> z, x;
+  Matrix<const float> w_in, w, y0, c0;
+  Vector<const float> b;
+  Buffer packed;
+  AnyFrames mask;
+  Vector<const int32_t> lengths;  // unchecked in CUDA memory, where they count as clamped to 0..T
+
+  Frames<float> y;  // backward only reads it
+  Matrix<float> y_final, c_final;
+  Buffer saved;
+
+  Frames<const float> d_y;
+  Matrix<const float> d_y_final, d_c_final;
+  Frames<float> d_z, d_x;
+  Matrix<float> d_w_in, d_w, d_y0, d_c0;
+  Vector<float> d_b;
+
+  NOPS_HOST_DEVICE int64_t frame_of(int64_t visit) const { return first_frame + visit * step; }
+  NOPS_HOST_DEVICE int64_t blocks() const { return ceil_div(visits, block_visits); }
+
+  NOPS_HOST_DEVICE bool is_visited(int64_t t) const {
+    const int64_t distance = t - first_frame;
+    return distance % step == 0 && distance / step >= 0;
+  }
+  NOPS_HOST_DEVICE bool is_real(int64_t t, int64_t sequence) const {
+    if (mask.present) return mask(t, sequence) != 0.0F;
+    return !lengths.present || t < lengths[sequence];
+  }
+
+  // `has_bias` is b.present, unless the weights are packed.
+  NOPS_HOST_DEVICE SavedStamp stamp(uint32_t magic, uint64_t padding_hash, bool has_bias) const {
+    return {magic,
+            static_cast<int32_t>(variant),
+            gates.g,
+            static_cast<int32_t>(cells),
+            static_cast<int32_t>(frames),
+            static_cast<int32_t>(sequences),
+            first_frame,
+            step,
+            padding_hash,
+            y0.present ? 1 : 0,
+            variant == LstmVariant::kLowmem && has_bias ? 1 : 0};
+  }
+};
+
+}  // namespace nops

@@ -1,0 +1,56 @@
+# The CPU's kernels are compiled once per SIMD path. Highway puts the path's target attribute on
+# their functions, so no -m flag is needed, and shared inline code stays safe on any CPU.
+simd_paths = {'scalar': 'HWY_SCALAR'}
+if host_machine.cpu_family() == 'x86_64'
+  simd_paths += {'avx2': 'HWY_AVX2', 'avx512': 'HWY_AVX3'}
+elif host_machine.cpu_family() == 'aarch64'
+  # Highway 1.0.4 split off the NEON target that does without AES.
+  has_plain_neon = cpp.has_header_symbol('hwy/detect_targets.h', 'HWY_NEON_WITHOUT_AES', dependencies: highway)
+  simd_paths += {'neon': has_plain_neon ? 'HWY_NEON_WITHOUT_AES' : 'HWY_NEON'}
+endif
+
+simd_sources = files(
+  'core/cpu/gemm.cpp',
+  'core/cpu/kernel_table.cpp',
+  'core/cpu/panel_product.cpp',
+  'fsa/cpu/sum.cpp',
+  'fsa/cpu/viterbi.cpp',
+  'lstm/cpu/backward.cpp',
+  'lstm/cpu/forward.cpp',
+  'lstm/cpu/gradients.cpp',
+  'lstm/cpu/pack.cpp',
+)
+
+simd_objects = []
+simd_defines = []
+foreach path, target : simd_paths
+  simd_objects += static_library(
+    'kernels_' + path,
+    simd_sources,
+    cpp_args: [
+      '-DNOPS_SIMD=' + path,
+      '-DHWY_BASELINE_TARGETS=' + target,
+      '-DHWY_COMPILE_ONLY_STATIC',
+      '-DHWY_DISABLE_PCLMUL_AES',
+      '-ffp-contract=off',  # the same bits at every vector width
+    ],
+    include_directories: private_include,
+    dependencies: highway,
+    gnu_symbol_visibility: 'inlineshidden',
+    build_by_default: false,
+  ).extract_all_objects(recursive: false)
+  simd_defines += '-DNOPS_HAS_' + path.to_upper()
+endforeach
+
+# Compiled by nvcc for the library, and as C++ for the emulator.
+cuda_kernels = [
+  'core/cuda/probe.cu',
+  'fsa/cuda/frames.cu',
+  'fsa/cuda/gradient.cu',
+  'fsa/cuda/results.cu',
+  'fsa/cuda/sweep.cu',
+  'fsa/cuda/tables.cu',
+  'lstm/cuda/cells.cu',
+  'lstm/cuda/persistent.cu',
+  'lstm/cuda/rows.cu',
+]

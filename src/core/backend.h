@@ -1,0 +1,55 @@
+// What the CPU and CUDA backends provide. Arguments reach them checked; they throw Error.
+#pragma once
+
+#include <memory>
+
+#include "kernels/fsa/params.h"
+#include "kernels/lstm/params.h"
+#include "nativeops/nativeops.h"
+
+namespace nops {
+
+struct ScratchSizes {
+  int64_t minimum = 0;
+  int64_t preferred = 0;
+  [[nodiscard]] nops_sizes as_public() const { return {preferred, minimum, 0, 0, {}}; }
+};
+
+// Sizes follow from shapes and `present` flags alone. The minimum is the same for every context of
+// a backend.
+class Sizer {
+ public:
+  virtual ~Sizer() = default;
+  [[nodiscard]] virtual ScratchSizes scratch_sizes(const LstmParams& params) const = 0;
+  [[nodiscard]] virtual ScratchSizes scratch_sizes(const FsaParams& params) const = 0;
+};
+
+class Backend : public Sizer {
+ public:
+  // `scratch` has at least the minimum size.
+  virtual void run(const LstmParams& params, Buffer scratch, void* stream) = 0;
+  virtual void run(const FsaParams& params, Buffer scratch, void* stream) = 0;
+
+  // For the checked mode: waits for the stream, then copies from the backend's memory to the host.
+  // Refused while the stream is being captured.
+  virtual void read(void* host, const void* source, int64_t bytes, void* stream) = 0;
+
+  // Fills in all but struct_size.
+  virtual void describe(nops_context_info& info) const = 0;
+};
+
+// For a static whose destructor must not run at exit, when other threads may still be in a call.
+template <class T>
+union Immortal {
+  template <class... Arguments>
+  explicit Immortal(Arguments... arguments) : value(arguments...) {}
+  ~Immortal() {}
+  T value;
+};
+
+// A build links either the CUDA backend or src/core/no_cuda.cpp.
+std::unique_ptr<Backend> make_cuda_backend(const nops_context_options& options);
+const Sizer& cuda_sizer();  // touches no driver
+int32_t cuda_device_count();
+
+}  // namespace nops

@@ -1,0 +1,104 @@
+// The CUDA backend. Nothing here touches the driver until a CUDA context or the device count is
+// asked for.
+#include "src/core/backend.h"
+
+#include <optional>
+
+#include "src/core/cuda/device.h"
+#include "src/core/error.h"
+#include "src/fsa/cuda/plan.h"
+#include "src/lstm/cuda/plan.h"
+
+namespace nops {
+namespace cuda {
+namespace {
+
+template <class Interface>
+class Sizing : public Interface {
+ public:
+  [[nodiscard]] ScratchSizes scratch_sizes(const LstmParams& params) const override {
+    return lstm_scratch_sizes(params);
+  }
+  [[nodiscard]] ScratchSizes scratch_sizes(const FsaParams& params) const override {
+    return fsa_scratch_sizes(params);
+  }
+};
+
+class CudaBackend final : public Sizing<Backend> {
+ public:
+  explicit CudaBackend(const nops_context_options& options) : device_(open_device(options.device)) {
+    on_device([&] { lstm_.emplace(device_, options); });
+  }
+
+  ~CudaBackend() override {
+    try {
+      const DeviceGuard guard(device_.ordinal);
+      lstm_.reset();
+    } catch (const Failure&) {
+      // The process is exiting and the driver has gone, with all that it held.
+    }
+  }
+
+  void run(const LstmParams& params, Buffer scratch, void* stream) override {
+    on_device([&] { lstm_->run(params, scratch, static_cast<cudaStream_t>(stream)); });
+  }
+
+  void run(const FsaParams& params, Buffer scratch, void* stream) override {
+    on_device([&] { run_fsa(device_, params, scratch, static_cast<cudaStream_t>(stream)); });
+  }
+
+  void read(void* host, const void* source, int64_t bytes, void* stream) override {
+    on_device([&] {
+      auto* const queue = static_cast<cudaStream_t>(stream);
+      cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+      check(cudaStreamIsCapturing(queue, &capture), "asking whether the stream is captured");
+      if (capture != cudaStreamCaptureStatusNone) {
+        fail(NOPS_ERROR_UNSUPPORTED,
+             "the checked mode waits for the stream, so it cannot run during graph capture");
+      }
+      if (bytes > 0) {
+        check(cudaMemcpyAsync(host, source, static_cast<size_t>(bytes), cudaMemcpyDeviceToHost,
+                              queue),
+              "copying to the host");
+      }
+      check(cudaStreamSynchronize(queue), "waiting for the stream");
+    });
+  }
+
+  void describe(nops_context_info& info) const override {
+    info.backend = NOPS_BACKEND_CUDA;
+    info.device = device_.ordinal;
+    info.simd = 0;
+    info.threads = 0;
+    info.device_name = device_.name.c_str();
+    info.blas = lstm_->blas_description();
+  }
+
+ private:
+  template <class Work>
+  void on_device(const Work& work) {
+    reporting_failures([&] {
+      const DeviceGuard guard(device_.ordinal);
+      work();
+    });
+  }
+
+  NamedDevice device_;
+  std::optional<Lstm> lstm_;
+};
+
+}  // namespace
+}  // namespace cuda
+
+std::unique_ptr<Backend> make_cuda_backend(const nops_context_options& options) {
+  return cuda::reporting_failures([&] { return std::make_unique<cuda::CudaBackend>(options); });
+}
+
+const Sizer& cuda_sizer() {
+  static const Immortal<cuda::Sizing<Sizer>> sizer;
+  return sizer.value;
+}
+
+int32_t cuda_device_count() { return cuda::count_devices(); }
+
+}  // namespace nops

@@ -1,0 +1,116 @@
+#include "src/core/cuda/cublas.h"
+
+#include <dlfcn.h>
+
+#include <utility>
+
+#include "src/core/error.h"
+
+namespace nops::cuda {
+namespace {
+
+// The functions used here are the same in all of these versions. The library stays loaded.
+void* open_library() {
+  std::string reason;
+  for (const int major : {CUBLAS_VER_MAJOR, 13, 12}) {
+    void* library = dlopen(concat("libcublas.so.", major).c_str(), RTLD_NOW | RTLD_LOCAL);
+    if (library != nullptr) return library;
+    const char* message = dlerror();
+    if (reason.empty() && message != nullptr) reason = message;
+  }
+  fail(NOPS_ERROR_NO_DEVICE, "no cuBLAS: libcublas.so.", CUBLAS_VER_MAJOR, " cannot be loaded (",
+       reason, "); install it, or add its folder to LD_LIBRARY_PATH");
+}
+
+void* find_symbol(void* library, const char* name) {
+  void* symbol = dlsym(library, name);
+  if (symbol == nullptr) fail(NOPS_ERROR_NO_DEVICE, "no usable cuBLAS: it lacks ", name);
+  return symbol;
+}
+
+struct Functions {
+  void* library = open_library();
+#define NOPS_CUBLAS(member, name) \
+  decltype(&name) member = reinterpret_cast<decltype(&name)>(find_symbol(library, #name))
+  NOPS_CUBLAS(create, cublasCreate_v2);
+  NOPS_CUBLAS(destroy, cublasDestroy_v2);
+  NOPS_CUBLAS(get_property, cublasGetProperty);
+  NOPS_CUBLAS(status_string, cublasGetStatusString);
+  NOPS_CUBLAS(set_math_mode, cublasSetMathMode);
+  NOPS_CUBLAS(set_stream, cublasSetStream_v2);
+  NOPS_CUBLAS(set_workspace, cublasSetWorkspace_v2);
+  NOPS_CUBLAS(sgemm, cublasSgemm_v2);
+#undef NOPS_CUBLAS
+};
+
+// A load that throws is tried again by the next caller.
+const Functions& cublas() {
+  static const Functions functions;
+  return functions;
+}
+
+void check(cublasStatus_t status, const char* doing) {
+  if (status == CUBLAS_STATUS_SUCCESS) return;
+  fail(status == CUBLAS_STATUS_ALLOC_FAILED ? NOPS_ERROR_OUT_OF_MEMORY : NOPS_ERROR_DEVICE,
+       "cuBLAS failed while ", doing, ": ", cublas().status_string(status));
+}
+
+int property(libraryPropertyType type) {
+  int value = 0;
+  check(cublas().get_property(type, &value), "reading its version");
+  return value;
+}
+
+template <class T>
+bool is_column_major(Matrix<T> matrix, int64_t rows) {
+  return matrix.row_stride == 1 && matrix.column_stride >= rows;
+}
+
+struct Operand {
+  Operand(Matrix<const float> matrix, int64_t rows)
+      : operation(is_column_major(matrix, rows) ? CUBLAS_OP_N : CUBLAS_OP_T),
+        leading(static_cast<int>(operation == CUBLAS_OP_N ? matrix.column_stride
+                                                          : matrix.row_stride)) {}
+  cublasOperation_t operation;
+  int leading;
+};
+
+}  // namespace
+
+Cublas::Cublas(bool allow_tf32)
+    : description_(concat("cuBLAS ", property(MAJOR_VERSION), ".", property(MINOR_VERSION), ".",
+                          property(PATCH_LEVEL), allow_tf32 ? ", TF32 allowed" : ", float32")) {
+  check(cublas().create(&handle_), "creating a handle");
+  const cublasStatus_t status = cublas().set_math_mode(
+      handle_, allow_tf32 ? CUBLAS_TF32_TENSOR_OP_MATH : CUBLAS_DEFAULT_MATH);
+  if (status != CUBLAS_STATUS_SUCCESS) cublas().destroy(handle_);
+  check(status, "setting its precision");
+}
+
+Cublas::~Cublas() { cublas().destroy(handle_); }
+
+// In this order: setting the stream resets the workspace.
+void Cublas::bind(cudaStream_t stream, void* workspace, int64_t workspace_bytes) {
+  check(cublas().set_stream(handle_, stream), "setting its stream");
+  check(cublas().set_workspace(handle_, workspace, static_cast<size_t>(workspace_bytes)),
+        "setting its workspace");
+}
+
+void Cublas::multiply(Matrix<float> c, Matrix<const float> a, Matrix<const float> b, int64_t m,
+                      int64_t n, int64_t k, bool accumulate) {
+  if (!is_column_major(c, m)) {
+    c = c.transposed();
+    a = std::exchange(b, a.transposed()).transposed();
+    std::swap(m, n);
+  }
+  const Operand left(a, m);
+  const Operand right(b, k);
+  const float alpha = 1.0F;
+  const float beta = accumulate ? 1.0F : 0.0F;
+  check(cublas().sgemm(handle_, left.operation, right.operation, static_cast<int>(m),
+                       static_cast<int>(n), static_cast<int>(k), &alpha, a.data, left.leading,
+                       b.data, right.leading, &beta, c.data, static_cast<int>(c.column_stride)),
+        "multiplying matrices");
+}
+
+}  // namespace nops::cuda

@@ -1,0 +1,37 @@
+// cuBLAS, loaded when a CUDA context is created, so that CPU use never needs it.
+#pragma once
+
+#include <cublas_v2.h>
+
+#include <string>
+
+#include "kernels/core/views.h"
+
+namespace nops::cuda {
+
+inline constexpr int64_t kCublasWorkspaceAlignment = 256;
+
+// A handle on the current device.
+class Cublas {
+ public:
+  explicit Cublas(bool allow_tf32);
+  ~Cublas();
+  Cublas(const Cublas&) = delete;
+  Cublas& operator=(const Cublas&) = delete;
+
+  // Where the products that follow are enqueued, and the memory that they may use.
+  void bind(cudaStream_t stream, void* workspace, int64_t workspace_bytes);
+
+  // c (m, n) = a (m, k) b (k, n), added to c if `accumulate`. Each matrix is row-major or
+  // column-major, and every size and stride is in 1..INT32_MAX.
+  void multiply(Matrix<float> c, Matrix<const float> a, Matrix<const float> b, int64_t m, int64_t n,
+                int64_t k, bool accumulate);
+
+  [[nodiscard]] const char* description() const { return description_.c_str(); }
+
+ private:
+  cublasHandle_t handle_ = nullptr;
+  std::string description_;
+};
+
+}  // namespace nops::cuda

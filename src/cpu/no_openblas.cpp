@@ -1,9 +1,0 @@
-#include "src/cpu/blas.h"
-
-namespace nops::cpu {
-
-Blas blas_for(const SimdPath& /*path*/) {
-  return {nullptr, "built-in (this build has no OpenBLAS)"};
-}
-
-}  // namespace nops::cpu

@@ -1,0 +1,12 @@
+// The automaton operations on CUDA: the layout of their scratch, and the choice of kernels.
+#pragma once
+
+#include "kernels/core/cuda/launch.h"
+#include "src/core/backend.h"
+
+namespace nops::cuda {
+
+ScratchSizes fsa_scratch_sizes(const FsaParams& params);
+void run_fsa(const Device& device, const FsaParams& params, Buffer scratch, cudaStream_t stream);
+
+}  // namespace nops::cuda

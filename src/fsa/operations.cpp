@@ -1,0 +1,243 @@
+#include "src/fsa/operations.h"
+
+#include <limits>
+
+#include "kernels/fsa/format.h"
+#include "src/core/context.h"
+#include "src/core/error.h"
+#include "src/core/finite_check.h"
+#include "src/core/limits.h"
+#include "src/core/tensor.h"
+#include "src/fsa/arrays.h"
+#include "src/fsa/signatures.h"
+
+namespace nops {
+namespace {
+
+// The tensors that every operation has, under one set of names, once they are checked.
+struct Common {
+  nops_tensor scores{};
+  nops_tensor lengths{};
+  nops_tensor leading_ones{};
+  nops_tensor target_lens{};
+};
+
+constexpr std::span<const Argument> table_of(const nops_full_sum_args& /*args*/) {
+  return signatures::kFullSum.tensors;
+}
+constexpr std::span<const Argument> table_of(const nops_ctc_loss_args& /*args*/) {
+  return signatures::kCtcLoss.tensors;
+}
+constexpr std::span<const Argument> table_of(const nops_fast_baum_welch_args& /*args*/) {
+  return signatures::kBaumWelch.tensors;
+}
+constexpr std::span<const Argument> table_of(const nops_viterbi_args& /*args*/) {
+  return signatures::kViterbi.tensors;
+}
+
+template <class Args>
+Common read_scores(FsaParams& params, const Args& args) {
+  check_reserved(args.reserved);
+  if (args.kind < NOPS_KIND_COST || args.kind > NOPS_KIND_LOGITS) {
+    fail(NOPS_ERROR_VALUE, "kind is ", args.kind,
+         ", expected NOPS_KIND_COST, NOPS_KIND_LOG_PROB or NOPS_KIND_LOGITS");
+  }
+  params.kind = static_cast<ScoreKind>(args.kind - NOPS_KIND_COST);
+  return {.scores = args.scores, .lengths = args.lengths};
+}
+
+template <class Args>
+void read_automata(FsaParams& params, const Args& args) {
+  const nops_fsa_bounds& bounds = args.fsa.bounds;
+  if (bounds.sequences != params.sequences && bounds.sequences != 1) {
+    fail(NOPS_ERROR_SHAPE, "fsa has ", bounds.sequences,
+         " automata, expected B = ", params.sequences, ", or 1 to share");
+  }
+  params.bounds = {bounds.sequences, bounds.edges, bounds.labels, bounds.states_each,
+                   bounds.edges_each};
+  params.fsa = as_buffer(args.fsa.buffer);
+  params.weights = as_vector<const float>(args.weights);
+}
+
+template <class Args>
+void read_loss(FsaParams& params, const Args& args) {
+  params.loss = as_vector<float>(args.loss);
+  params.d_loss = as_vector<const float>(args.d_loss);
+  params.d_scores = as_any_frames(args.d_scores);
+  params.posteriors = as_any_frames(args.posteriors);
+}
+
+Common read(FsaParams& params, const nops_full_sum_args& args) {
+  read_automata(params, args);
+  read_loss(params, args);
+  params.d_weights = as_vector<float>(args.d_weights);
+  return read_scores(params, args);
+}
+
+Common read(FsaParams& params, const nops_ctc_loss_args& args) {
+  params.form = GraphForm::kCtc;
+  read_loss(params, args);
+  if (args.blank < 0 || args.blank >= params.labels) {
+    fail(NOPS_ERROR_INDEX, "blank is ", args.blank, ", but scores has D = ", params.labels,
+         " labels");
+  }
+  params.max_target_len = args.targets.shape[1];
+  if (params.max_target_len > kMaxTargetLength) {
+    fail(NOPS_ERROR_TOO_LARGE, "targets has L = ", params.max_target_len, ", above the limit of ",
+         kMaxTargetLength);
+  }
+  params.targets = as_matrix<const int32_t>(args.targets);
+  params.target_lens = as_vector<const int32_t>(args.target_lens);
+  params.blank = args.blank;
+  params.label_loop = args.no_label_loop == 0;
+  Common common = read_scores(params, args);
+  common.target_lens = args.target_lens;
+  return common;
+}
+
+Common read(FsaParams& params, const nops_fast_baum_welch_args& args) {
+  read_automata(params, args);
+  params.fwdbwd = as_any_frames(args.fwdbwd);
+  params.fwdbwd.present = true;  // a size query may leave it out
+  params.obs_scores = as_matrix<float>(args.obs_scores);
+  return {.scores = args.am_scores, .leading_ones = args.float_idx};
+}
+
+Common read(FsaParams& params, const nops_viterbi_args& args) {
+  params.semiring = Semiring::kBest;
+  read_automata(params, args);
+  params.loss = as_vector<float>(args.cost);
+  params.path_labels = as_matrix<int32_t>(args.labels);
+  params.path_edges = as_matrix<int32_t>(args.edges);
+  return read_scores(params, args);
+}
+
+template <class Args>
+Common check_arguments(FsaParams& params, Signature& signature, Args& args, Purpose purpose,
+                       int32_t memory) {
+  if constexpr (requires { args.fsa; }) {
+    check_bounds("fsa.bounds", args.fsa.bounds);
+    signature.bind('E', args.fsa.bounds.edges);
+  }
+  signature.check(purpose, memory);
+  params.frames = signature.extent('T');
+  params.sequences = signature.extent('B');
+  params.labels = signature.extent('D');
+  const Common common = read(params, args);
+  params.scores = as_any_frames(common.scores);
+  params.lengths = as_vector<const int32_t>(common.lengths);
+  params.leading_ones = as_any_frames(common.leading_ones);
+  params.status = as_vector<int32_t>(args.status);
+  return common;
+}
+
+void check_leading_ones(const FsaParams& params) {
+  const AnyFrames& mask = params.leading_ones;
+  for (int64_t t = 0; t < params.frames; ++t) {
+    for (int64_t b = 0; b < params.sequences; ++b) {
+      const float value = mask(t, b);
+      if (value == 0 || (value == 1 && (t == 0 || mask(t - 1, b) == 1))) continue;
+      fail(NOPS_ERROR_VALUE, "float_idx[", t, ", ", b, "] is ", value,
+           value == 1 ? " after a 0" : "", "; each sequence must have ones, then zeros");
+    }
+  }
+}
+
+void check_targets(const FsaParams& params) {
+  for (int64_t b = 0; b < params.sequences; ++b) {
+    const int64_t length =
+        params.target_lens.present ? params.target_lens[b] : params.max_target_len;
+    for (int64_t i = 0; i < length; ++i) {
+      const int32_t label = params.targets(b, i);
+      if (label >= 0 && label < params.labels && label != params.blank) continue;
+      fail(NOPS_ERROR_INDEX, "targets[", b, ", ", i, "] is ", label,
+           label == params.blank ? ", the blank" : concat(", outside 0..", params.labels - 1));
+    }
+  }
+}
+
+void check_prepared(const FsaParams& params) {
+  const bool holds_header = params.fsa.bytes >= static_cast<int64_t>(sizeof(FsaHeader));
+  if (!holds_header || fsa_header(params.fsa.data).magic != kFsaMagic) {
+    fail(NOPS_ERROR_BUFFER, "fsa.buffer was not written by this version's nops_fsa_prepare");
+  }
+  const FsaHeader& header = fsa_header(params.fsa.data);
+  if (params.fsa.bytes < header.used_bytes) {
+    fail(NOPS_ERROR_BUFFER, "fsa.buffer is too small: it has ", params.fsa.bytes, " of ",
+         header.used_bytes, " bytes");
+  }
+  const FsaBounds& bounds = params.bounds;
+  if (header.sequences != bounds.sequences || header.edges > bounds.edges ||
+      header.labels > bounds.labels || header.states_each > bounds.states_each ||
+      header.edges_each > bounds.edges_each) {
+    fail(NOPS_ERROR_BUFFER, "fsa.bounds do not cover the automata in fsa.buffer");
+  }
+  if (header.labels > params.labels) {
+    fail(NOPS_ERROR_INDEX, "fsa: edges[2, ", header.highest_label_edge, "], a label, is ",
+         header.labels - 1, ", but the scores have D = ", params.labels, " labels");
+  }
+}
+
+void check_host_values(const FsaParams& params, const Common& common) {
+  check_lengths("lengths", common.lengths, params.frames);
+  if (params.leading_ones.present) check_leading_ones(params);
+  if (params.form == GraphForm::kCtc) {
+    check_lengths("target_lens", common.target_lens, params.max_target_len);
+    check_targets(params);
+  } else {
+    check_prepared(params);
+  }
+}
+
+void run_checked(const Signature& signature, Backend& backend, const FsaParams& params,
+                 const Common& common, void* stream, const std::function<void()>& run) {
+  const HostTensor host_lengths(common.lengths, backend, stream);
+  const HostTensor host_mask(common.leading_ones, backend, stream);
+  const auto lengths = as_vector<const int32_t>(host_lengths.get());
+  const AnyFrames mask = as_any_frames(host_mask.get());
+  const auto is_real = [&](int64_t t, int64_t b) {
+    return mask.present ? mask(t, b) != 0 : !lengths.present || t < lengths[b];
+  };
+  const float infinity = std::numeric_limits<float>::infinity();
+  const float impossible = params.kind == ScoreKind::kCost ? infinity : -infinity;
+  FiniteCheck{signature, backend, stream, is_real, impossible}.around(run);
+}
+
+}  // namespace
+
+template <class Args>
+nops_sizes fsa_op_sizes(const nops_context* context, Args& args, bool gradient) {
+  Signature signature(table_of(args), &args, gradient ? 1 : 0);
+  FsaParams params;
+  const Common common = check_arguments(params, signature, args, Purpose::kQuery, 0);
+  return sizer_for(context, common.scores).scratch_sizes(params).as_public();
+}
+
+template <class Args>
+void fsa_op_run(nops_context& context, Args& args, bool gradient) {
+  Backend& backend = *context.backend;
+  Signature signature(table_of(args), &args, gradient ? 1 : 0);
+  FsaParams params;
+  const Common common = check_arguments(params, signature, args, Purpose::kRun, context.memory());
+  if (context.memory() == NOPS_MEMORY_HOST) check_host_values(params, common);
+  if (params.bounds.labels > params.labels) {
+    fail(NOPS_ERROR_INDEX, "fsa.bounds.labels is ", params.bounds.labels,
+         ", but the scores have D = ", params.labels, " labels");
+  }
+  check_buffer_size("scratch", args.scratch, backend.scratch_sizes(params).minimum);
+
+  const auto run = [&] { backend.run(params, as_buffer(args.scratch), args.stream); };
+  if (context.options.checked == 0) return run();
+  run_checked(signature, backend, params, common, args.stream, run);
+}
+
+template nops_sizes fsa_op_sizes(const nops_context*, nops_full_sum_args&, bool);
+template nops_sizes fsa_op_sizes(const nops_context*, nops_ctc_loss_args&, bool);
+template nops_sizes fsa_op_sizes(const nops_context*, nops_fast_baum_welch_args&, bool);
+template nops_sizes fsa_op_sizes(const nops_context*, nops_viterbi_args&, bool);
+template void fsa_op_run(nops_context&, nops_full_sum_args&, bool);
+template void fsa_op_run(nops_context&, nops_ctc_loss_args&, bool);
+template void fsa_op_run(nops_context&, nops_fast_baum_welch_args&, bool);
+template void fsa_op_run(nops_context&, nops_viterbi_args&, bool);
+
+}  // namespace nops

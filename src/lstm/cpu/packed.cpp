@@ -1,0 +1,102 @@
+#include "src/lstm/cpu/packed.h"
+
+#include <cstring>
+
+namespace nops::cpu {
+namespace {
+
+constexpr uint64_t kPackedMagic = 0x314b435053504f4e;  // "NOPSPCK1"
+
+struct Header {
+  uint64_t magic;
+  int64_t lanes;
+  int64_t candidate_block;
+  int64_t cells;
+  int64_t input_width;
+  int64_t projects;
+  int64_t has_bias;
+  int64_t unused;  // the panels start at a cache line
+};
+
+// Offsets do not depend on the buffer's address, so that it can be copied.
+LstmPanels lay_out(Arena& arena, const Header& header) {
+  arena.take<Header>(1);
+  return take_panels(arena, header.cells, header.input_width, header.projects != 0);
+}
+
+int64_t bytes_for(const Header& header) {
+  Arena arena(16);
+  lay_out(arena, header);
+  return arena.buffer_bytes();
+}
+
+Header header_for(const LstmWeights& weights, int64_t lanes) {
+  return {kPackedMagic,
+          lanes,
+          weights.gates.g,
+          weights.cells,
+          weights.input_width,
+          weights.w_in.present ? 1 : 0,
+          weights.b.present ? 1 : 0,
+          0};
+}
+
+}  // namespace
+
+LstmPanels take_panels(Arena& arena, int64_t cells, int64_t input_width, bool projects) {
+  const int64_t columns = 4 * round_up(cells, kMaxLanes);
+  LstmPanels panels;
+  panels.w = arena.take<float>(cells, columns);
+  if (projects) {
+    panels.w_in = arena.take<float>(input_width, columns);
+    panels.b = arena.take<float>(columns);
+  }
+  return panels;
+}
+
+int64_t packed_bytes(const LstmWeights& weights) { return bytes_for(header_for(weights, 0)); }
+
+void pack(const KernelTable& kernels, const LstmWeights& weights, Buffer packed) {
+  const Header header = header_for(weights, kernels.lanes);
+  // Vectors narrower than the widest leave some padding unwritten.
+  std::memset(packed.data, 0, bytes_for(header));
+  std::memcpy(packed.data, &header, sizeof(header));
+  Arena arena(16, packed.data);
+  kernels.lstm_pack(weights, lay_out(arena, header), {0, ceil_div(weights.cells, kernels.lanes)});
+}
+
+LstmPanels packed_panels(const KernelTable& kernels, const LstmParams& params) {
+  const auto* header = static_cast<const Header*>(params.packed.data);
+  if (params.packed.bytes < static_cast<int64_t>(sizeof(Header)) || header->magic != kPackedMagic) {
+    fail(NOPS_ERROR_BUFFER, "packed was not written by this version's nops_lstm_pack");
+  }
+  if (header->lanes != kernels.lanes) {
+    fail(NOPS_ERROR_BUFFER, "packed was made for another SIMD path; pack with this context");
+  }
+  if (header->candidate_block != params.gates.g) {
+    fail(NOPS_ERROR_VALUE, "packed was made for the other gate_order");
+  }
+  if (header->cells != params.cells) {
+    fail(NOPS_ERROR_SHAPE, "packed has H = ", header->cells,
+         ", but the call has H = ", params.cells);
+  }
+  if (params.projects && header->projects == 0) {
+    fail(NOPS_ERROR_VALUE, "packed was made without w_in, but x needs it");
+  }
+  if (params.projects && header->input_width != params.input_width) {
+    fail(NOPS_ERROR_SHAPE, "packed has I = ", header->input_width,
+         ", but x has I = ", params.input_width);
+  }
+  if (params.packed.bytes < bytes_for(*header)) {
+    fail(NOPS_ERROR_BUFFER, "packed is too small: it has ", params.packed.bytes, " of ",
+         bytes_for(*header), " bytes");
+  }
+  Arena arena(16, params.packed.data);
+  return lay_out(arena, *header);
+}
+
+bool packed_has_bias(Buffer packed) {
+  return static_cast<const Header*>(packed.data)->has_bias != 0;
+}
+
+}  // namespace nops::cpu

@@ -1,0 +1,19 @@
+// The buffer that nops_lstm_pack writes: a header, then the panels of kernels/lstm/cpu/work.h.
+#pragma once
+
+#include "kernels/core/cpu/kernel_table.h"
+#include "src/core/arena.h"
+
+namespace nops::cpu {
+
+LstmPanels take_panels(Arena& arena, int64_t cells, int64_t input_width, bool projects);
+
+int64_t packed_bytes(const LstmWeights& weights);
+void pack(const KernelTable& kernels, const LstmWeights& weights, Buffer packed);
+
+// The panels in params.packed. Refuses a buffer that was packed for another call or SIMD path.
+LstmPanels packed_panels(const KernelTable& kernels, const LstmParams& params);
+// For a buffer that packed_panels has accepted.
+bool packed_has_bias(Buffer packed);
+
+}  // namespace nops::cpu

@@ -1,0 +1,229 @@
+#include "src/lstm/cpu/plan.h"
+
+#include <unistd.h>
+
+#include <cmath>
+#include <cstring>
+#include <numeric>
+#include <utility>
+
+#include "src/core/arena.h"
+#include "src/core/cpu/threads.h"
+#include "src/lstm/cpu/packed.h"
+
+namespace nops::cpu {
+namespace {
+
+constexpr int64_t kCacheLineBytes = 64;
+// Forward projects about so many rows at once: enough to repay fetching w_in.
+constexpr int64_t kWindowRows = 192;
+// Backward's products reach their full speed at about so many rows.
+constexpr int64_t kSpanRows = 2048;
+
+struct Layout {
+  LstmWork work;
+  int32_t* row_counts = nullptr;  // [B]
+  int32_t* by_length = nullptr;   // [B]
+};
+
+// One cache line more than needed: rows a power of two apart would compete for the same cache sets.
+Matrix<float> take_matrix(Arena& arena, int64_t rows, int64_t columns) {
+  const int64_t stride = std::min(round_up(columns, kMaxLanes) + kMaxLanes, kMaxExtent);
+  return {arena.take<float>(rows, stride), stride, 1, true};
+}
+
+void take_forward(Arena& arena, const LstmParams& p, LstmWork& work) {
+  const int64_t visits = ceil_div(kWindowRows, std::max<int64_t>(p.sequences, 1));
+  work.window_visits = std::max<int64_t>(1, std::min(visits, p.visits));
+  if (!p.packed.present) work.panels = take_panels(arena, p.cells, p.input_width, p.projects);
+  if (p.projects) {
+    work.window_gates = arena.take<float>(work.window_visits, p.sequences, 4 * work.padded_cells);
+  }
+}
+
+void take_backward(Arena& arena, const LstmParams& p, int64_t span_blocks, LstmWork& work) {
+  work.window_visits = std::clamp<int64_t>(p.visits, 1, p.block_visits);
+  work.span_visits = span_blocks * p.block_visits;
+  work.w_transposed = arena.take<float>(4 * p.cells, work.padded_cells);
+  work.d_h = arena.take<float>(p.sequences, work.padded_cells);
+  if (p.variant != LstmVariant::kLstm2) {
+    work.window_cells = arena.take<float>(work.window_visits + 1, p.sequences, work.padded_cells);
+  }
+  if (p.variant == LstmVariant::kLowmem) {
+    work.panels = take_panels(arena, p.cells, p.input_width, true);
+    work.window_gates = arena.take<float>(work.window_visits, p.sequences, 4 * work.padded_cells);
+  }
+  const int64_t rows = std::min(work.span_visits, p.visits) * p.sequences;
+  work.d_gates = take_matrix(arena, rows, 4 * p.cells);
+  if (p.d_w.present) work.span_h = take_matrix(arena, rows, p.cells);
+  if (p.d_x.present || p.d_w_in.present) work.span_x = take_matrix(arena, rows, p.input_width);
+}
+
+Layout lay_out(Arena& arena, const LstmParams& p, int64_t span_blocks) {
+  Layout layout;
+  LstmWork& work = layout.work;
+  work.padded_cells = round_up(p.cells, kMaxLanes);
+  work.rows = {.begin = arena.take<int32_t>(p.visits + 1),
+               .sequence = arena.take<int32_t>(p.visits, p.sequences),
+               .previous_frame = arena.take<int32_t>(p.visits, p.sequences),
+               .last_frame = arena.take<int32_t>(p.sequences),
+               .length_rank = arena.take<int32_t>(p.sequences)};
+  layout.row_counts = arena.take<int32_t>(p.sequences);
+  layout.by_length = arena.take<int32_t>(p.sequences);
+  work.zeros = arena.take<float>(work.padded_cells);
+  work.cell_state = arena.take<float>(p.sequences, work.padded_cells);
+  if (p.backward) {
+    take_backward(arena, p, span_blocks, work);
+  } else {
+    take_forward(arena, p, work);
+  }
+  return layout;
+}
+
+int64_t scratch_bytes(const LstmParams& p, int64_t span_blocks) {
+  Arena arena(kCacheLineBytes);
+  lay_out(arena, p, span_blocks);
+  return arena.buffer_bytes();
+}
+
+int64_t preferred_span_blocks(const LstmParams& p) {
+  if (!p.backward || p.variant == LstmVariant::kLowmem || p.visits * p.sequences == 0) return 1;
+  const int64_t spans = ceil_div(p.blocks(), ceil_div(kSpanRows, p.block_visits * p.sequences));
+  return ceil_div(p.blocks(), spans);
+}
+
+// Returns a hash of which frames are rows.
+uint64_t index_rows(const LstmParams& p, const Layout& layout) {
+  const RowIndex& index = layout.work.rows;
+  std::fill_n(index.last_frame, p.sequences, -1);
+  std::fill_n(layout.row_counts, p.sequences, 0);
+  constexpr uint64_t kFnvPrime = 0x100000001b3;
+  uint64_t hash = 0;
+  int32_t rows = 0;
+  for (int64_t v = 0; v < p.visits; ++v) {
+    index.begin[v] = rows;
+    const auto t = static_cast<int32_t>(p.frame_of(v));
+    for (int32_t b = 0; b < p.sequences; ++b) {
+      if (!p.is_real(t, b)) continue;
+      index.sequence[rows] = b;
+      index.previous_frame[rows++] = std::exchange(index.last_frame[b], t);
+      ++layout.row_counts[b];
+      hash = (hash ^ static_cast<uint64_t>(v * p.sequences + b + 1)) * kFnvPrime;
+    }
+  }
+  index.begin[p.visits] = rows;
+
+  const int32_t* counts = layout.row_counts;
+  std::iota(layout.by_length, layout.by_length + p.sequences, 0);
+  std::sort(layout.by_length, layout.by_length + p.sequences, [&](int32_t a, int32_t b) {
+    return std::pair(counts[b], a) < std::pair(counts[a], b);
+  });
+  for (int32_t rank = 0; rank < p.sequences; ++rank)
+    index.length_rank[layout.by_length[rank]] = rank;
+  return hash;
+}
+
+void attach_saved(const LstmParams& p, uint64_t padding_hash, LstmWork& work) {
+  const bool has_bias = p.packed.present ? packed_has_bias(p.packed) : p.b.present;
+  const SavedStamp stamp = p.stamp(kSavedMagicCpu, padding_hash, has_bias);
+  if (p.backward) {
+    const auto& found = *static_cast<const SavedStamp*>(p.saved.data);
+    if (found.magic != kSavedMagicCpu) {
+      fail(NOPS_ERROR_BUFFER,
+           "saved was not written by a forward call of this version, in training, on the CPU");
+    }
+    const auto require_as_in_forward = [](const char* name, int32_t had, int32_t has) {
+      if (had == has) return;
+      fail(NOPS_ERROR_BUFFER, "saved is from a forward call ", had != 0 ? "with " : "without ",
+           name, "; backward reads ", name, " too, and needs the same");
+    };
+    require_as_in_forward("y0", found.has_y0, stamp.has_y0);
+    if (found.variant == stamp.variant) require_as_in_forward("b", found.has_bias, stamp.has_bias);
+    if (found != stamp) {
+      fail(NOPS_ERROR_BUFFER,
+           "saved is from a forward call with another variant, gate order, shape, start, step, "
+           "mask or lengths");
+    }
+  } else {
+    std::memset(p.saved.data, 0, kSavedHeaderBytes);
+    std::memcpy(p.saved.data, &stamp, sizeof(stamp));
+  }
+  work.saved_gates = static_cast<float*>(p.saved.data) + kSavedHeaderBytes / sizeof(float);
+  const int64_t gate_rows = p.variant == LstmVariant::kLowmem ? 0 : work.rows.begin[p.visits];
+  work.saved_cells = work.saved_gates + gate_rows * 4 * p.cells;
+}
+
+double level2_cache_bytes() {
+  static const int64_t bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+  return bytes > 0 ? static_cast<double>(bytes) : 1 << 20;
+}
+
+// The split with the fewest cycles per frame, by a rough model of one core: it multiplies one
+// vector a cycle, and has to fetch its weights from some cache on every frame.
+LstmSplit choose_split(const LstmParams& p, int64_t rows, int64_t lanes, const Team& team) {
+  constexpr double kLevel2BytesPerCycle = 32;
+  constexpr double kLevel3BytesPerCycle = 16;
+  constexpr double kGateCycles = 100;
+  // With fetching the others' h; or with a thread that has to be woken.
+  const double barrier_cycles = team.waiter.spins > 0 ? 1200 : 200000;
+  const int32_t threads = team.size;
+  const int64_t vectors = ceil_div(p.cells, lanes);
+  const double fill =
+      static_cast<double>(rows) / static_cast<double>(std::max<int64_t>(1, p.visits * p.sequences));
+  const auto depth = static_cast<double>(4 * p.cells);
+  const double projection = p.backward ? 0 : static_cast<double>(4 * p.input_width);
+  LstmSplit best;
+  double fewest = INFINITY;
+  for (int32_t members = 1; members <= std::min<int64_t>(threads, vectors); ++members) {
+    int64_t groups = std::clamp<int64_t>(p.sequences, 1, threads / members);
+    if (members > 1) groups = std::min<int64_t>(groups, kMaxGroups);
+    const auto own_vectors = static_cast<double>(ceil_div(vectors, members));
+    const double own_rows = fill * static_cast<double>(ceil_div(p.sequences, groups));
+    const double bytes = own_vectors * depth * static_cast<double>(4 * lanes);
+    const double fetching = bytes / (bytes <= 0.75 * level2_cache_bytes() ? kLevel2BytesPerCycle
+                                                                          : kLevel3BytesPerCycle);
+    const double multiplying = own_rows * own_vectors * depth;
+    const double cycles = std::max(fetching, multiplying) + std::min(fetching, multiplying) / 4 +
+                          own_rows * own_vectors * (projection + kGateCycles) +
+                          (members > 1 ? barrier_cycles : 0);
+    if (cycles < fewest) {
+      fewest = cycles;
+      best = {static_cast<int32_t>(groups), members};
+    }
+  }
+  return best;
+}
+
+}  // namespace
+
+ScratchSizes lstm_scratch_sizes(const LstmParams& params) {
+  const int64_t minimum = scratch_bytes(params, 1);
+  const int64_t span_blocks = preferred_span_blocks(params);
+  return {minimum, span_blocks == 1 ? minimum : scratch_bytes(params, span_blocks)};
+}
+
+void run_lstm(const LstmParams& params, Buffer scratch, const KernelTable& kernels,
+              const Blas& blas, int32_t threads) {
+  int64_t span_blocks = preferred_span_blocks(params);
+  while (span_blocks > 1 && scratch_bytes(params, span_blocks) > scratch.bytes) --span_blocks;
+  Arena arena(kCacheLineBytes, scratch.data);
+  Layout layout = lay_out(arena, params, span_blocks);
+  LstmWork& work = layout.work;
+  if (params.packed.present) work.panels = packed_panels(kernels, params);
+  const uint64_t padding_hash = index_rows(params, layout);
+  if (params.training) attach_saved(params, padding_hash, work);
+  std::fill_n(work.zeros, work.padded_cells, 0.0F);
+  work.multiply = blas.multiply;
+
+  // In multiply-adds. Fetching or packing the weights counts as two more rows.
+  constexpr double kWorkPerThread = 1 << 16;
+  const int64_t rows = work.rows.begin[params.visits];
+  const double total = static_cast<double>((rows + 2) * params.cells) *
+                       static_cast<double>(4 * (params.cells + params.input_width) + 100);
+  run_team(threads_for(total, kWorkPerThread, threads), [&](const Team& team) {
+    const LstmSplit split = choose_split(params, rows, kernels.lanes, team);
+    (params.backward ? kernels.lstm_backward : kernels.lstm_forward)(params, work, split, team);
+  });
+}
+
+}  // namespace nops::cpu
