@@ -2,11 +2,15 @@
 python = import('python').find_installation(pure: true)
 package_dir = python.get_install_dir() / 'nativeops'
 
+caches = ['__pycache__']
+foreach package : ['_core', '_debug', '_ops', 'torch']
+  caches += package / '__pycache__'
+endforeach
 install_subdir(
   'nativeops',
   install_dir: python.get_install_dir(),
   install_tag: 'python-runtime',
-  exclude_directories: ['__pycache__', 'torch/__pycache__'],
+  exclude_directories: caches,
 )
 # cffi reads its declarations from the header.
 install_data(

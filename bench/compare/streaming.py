@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nativeops import _call
-from nativeops._context import context_for
-from nativeops._library import check, lib
-from nativeops._packed import pack
+from nativeops._core.context import context_for
+from nativeops._core.descriptions import ENTRIES
+from nativeops._core.library import check, ffi, lib
+from nativeops._ops.packed import pack
 from nativeops.torch._place import TorchPlace
 
 from .lstm import TOLERANCES, largest_error
@@ -22,7 +22,7 @@ def streaming(frames: int, cells: int, *, slowdown: float) -> Workload:
     z = torch.randn(frames, 1, 4 * cells)
     w = torch.randn(cells, 4 * cells) / cells**0.5
     place = TorchPlace(z.device)
-    packed = pack(place, {"w": w}, lib.NOPS_GATES_IFGO)
+    packed = pack(place, {"w": w}, "ifgo")
     options = {"gate_order": lib.NOPS_GATES_IFGO}
 
     def in_calls_of(count: int) -> Contender:
@@ -32,8 +32,10 @@ def streaming(frames: int, cells: int, *, slowdown: float) -> Workload:
             {"z": z_part, "y": y_part, "packed": packed, **carried}
             for z_part, y_part in zip(torch.split(z, count), torch.split(y, count), strict=True)
         ]
-        scratch = place.allocate(_call.sizes("lstm_forward", place, calls[0], options)[0])
-        fill = _call.ENTRIES["lstm_forward"].struct.fill
+        fill, sizes = ENTRIES["lstm_forward"].struct.fill, ffi.new("nops_sizes*")
+        args, _ = fill(place, calls[0], options)
+        check(lib.nops_lstm_forward_sizes(context_for(place), args, sizes))
+        scratch = place.allocate(sizes.scratch_bytes)
         structs = [fill(place, {**call, "scratch": scratch}, options)[0] for call in calls]
 
         def run(_kept: tuple[Tensor, ...] = (z, packed, scratch)) -> Tensor:

@@ -4,8 +4,16 @@ T frames, B sequences, H cells, I input width, D labels, E edges, L target lengt
 time-major, and results float32 or int32. A cost is a negative natural logarithm.
 """
 
-from nativeops import _library, _record
-from nativeops._automata import (
+import sys
+
+from nativeops._core.context import checked, get_num_threads, set_num_threads
+from nativeops._core.library import VERSION, DeviceError, NotFiniteError
+from nativeops._core.memory import release_scratch
+from nativeops._debug.dump import load_dump, replay_baum_welch, save_dump
+from nativeops._debug.info import BuildInfo, build_info
+from nativeops._debug.record import Recording, record, record_if_the_environment_asks
+from nativeops._debug.replay import ReplayedCall, replay
+from nativeops._ops.automata import (
     BaumWelchResult,
     FullSumResult,
     Status,
@@ -16,19 +24,19 @@ from nativeops._automata import (
     full_sum,
     viterbi,
 )
-from nativeops._builders import batch_fsas, ctc_fsa, hmm_fsa, read_fsa, staircase_fsa
-from nativeops._context import checked, get_num_threads, set_num_threads
-from nativeops._dump import load_dump, replay_baum_welch, save_dump
-from nativeops._fsa import Fsa
-from nativeops._info import BuildInfo, build_info
-from nativeops._library import DeviceError, NotFiniteError
-from nativeops._lstm import LstmGradients, LstmResult, lstm2, lstm_generic, lstm_lowmem
-from nativeops._memory import release_scratch
-from nativeops._packed import PackedLstmWeights, pack_lstm_weights
-from nativeops._record import Recording, record
-from nativeops._replay import ReplayedCall, replay
+from nativeops._ops.builders import batch_fsas, ctc_fsa, hmm_fsa, read_fsa, staircase_fsa
+from nativeops._ops.fsa import Fsa
+from nativeops._ops.lstm import (
+    LstmGradients,
+    LstmResult,
+    _Tape,  # noqa: F401
+    lstm2,
+    lstm_generic,
+    lstm_lowmem,
+)
+from nativeops._ops.packed import PackedLstmWeights, pack_lstm_weights
 
-__version__ = _library.VERSION
+__version__ = VERSION
 
 __all__ = [
     "BaumWelchResult",
@@ -70,4 +78,8 @@ __all__ = [
     "viterbi",
 ]
 
-_record.record_if_the_environment_asks()
+# Pickles of release 1.0 name these modules. All that they can hold, _Tape too, is found here.
+_OLD_MODULES = "automata builders context dump info library lstm memory packed record replay"
+sys.modules.update({f"nativeops._{name}": sys.modules[__name__] for name in _OLD_MODULES.split()})
+
+record_if_the_environment_asks()

@@ -2,6 +2,6 @@
 
 import sys
 
-from nativeops._cli import main
+from nativeops._debug.cli import main
 
 sys.exit(main())

@@ -6,10 +6,11 @@
 from pathlib import Path
 from typing import Any
 
-from nativeops._library import check, ffi, header_path, lib, library_path
-from nativeops._memory import Array
-from nativeops._place import HOST
-from nativeops._structs import PACK_TENSOR
+from nativeops._core.descriptions import DTYPES
+from nativeops._core.library import check, ffi, header_path, lib, library_path
+from nativeops._core.memory import Array
+from nativeops._core.place import HOST
+from nativeops._core.structs import PACK_TENSOR
 
 __all__ = ["check", "ffi", "include_dir", "lib", "library_path", "tensor"]
 
@@ -20,11 +21,11 @@ def include_dir() -> Path:
 
 
 def tensor(array: Array) -> Any:
-    """A nops_tensor that views a float32, int32 or uint8 NumPy array. Keep the array alive."""
+    """A nops_tensor that views a NumPy array of one of C's dtypes. Keep the array alive."""
     try:
         address, dtype, memory, shape, strides = HOST.describe(array)
     except KeyError:
-        raise TypeError(f"array must be float32, int32 or uint8, got {array.dtype}") from None
+        raise TypeError(f"array must be one of {', '.join(DTYPES)}, got {array.dtype}") from None
     if array.ndim > 4 or not array.flags.aligned:
         raise ValueError(f"array must be aligned and of rank 4 at most, got shape {array.shape}")
     view = ffi.new("nops_tensor*")

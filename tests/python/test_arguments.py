@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nativeops as no
-from nativeops import _memory
+from nativeops._core import memory
 from support import ctc_inputs, lstm_inputs, normal
 
 
@@ -82,12 +82,12 @@ def test_an_array_that_fits_is_not_copied(rng):
 def test_scratch_is_reused_until_released(rng):
     no.release_scratch()
     no.ctc_loss(*ctc_inputs(rng, frames=100), kind="cost")
-    block = _memory._scratch.held[0]
+    block = memory._scratch.held[0]
     no.lstm2(*lstm_inputs(rng))
     assert block is not None
-    assert _memory._scratch.held[0] is block
+    assert memory._scratch.held[0] is block
     no.release_scratch()
-    assert _memory._scratch.held[0] is None
+    assert memory._scratch.held[0] is None
 
 
 Z, W, S = np.zeros((4, 2, 12)), np.zeros((3, 12)), np.zeros((4, 2, 6))

@@ -11,8 +11,9 @@ import pytest
 import torch
 
 import nativeops
-from nativeops._context import context_for
-from nativeops._place import HOST
+from nativeops._core.context import context_for
+from nativeops._core.descriptions import ENTRIES
+from nativeops._core.place import HOST
 from support import ctc_inputs, lstm_inputs, python
 
 
@@ -64,7 +65,7 @@ def test_threads_that_share_inputs_get_the_bits_of_a_serial_run(rng):
 
 def test_the_gil_is_released(rng, monkeypatch):
     """With forced switches off, another thread can only see `inside` set if C lets go."""
-    entry, inside, seen, done = nativeops._call.ENTRIES["lstm_forward"], [], [], threading.Event()
+    entry, inside, seen, done = ENTRIES["lstm_forward"], [], [], threading.Event()
     function = entry.function
 
     def watched(*arguments):

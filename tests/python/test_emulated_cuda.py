@@ -52,9 +52,11 @@ def test_a_cpu_recording_replays_on_cuda(emulated, tmp_path, rng):
 
 RECORD_ON_CUDA = """
 import sys, numpy as np, nativeops
-from nativeops import _call, _cuda
+from nativeops._core.calls import run
+from nativeops._core.descriptions import ENTRIES
+from nativeops._debug.cuda import CudaPlace
 
-place, rng = _cuda.CudaPlace(0), np.random.default_rng(0)
+place, rng = CudaPlace(0), np.random.default_rng(0)
 def normal(*shape):
     return place.from_numpy(rng.standard_normal(shape, np.float32))
 
@@ -62,11 +64,11 @@ fsa = nativeops.ctc_fsa([[1, 2], [3]], None)._prepared_for(place)
 lstm = {"z": normal(5, 2, 16), "w": normal(4, 16), "y": normal(5, 2, 4)}
 loss = {"scores": lstm["y"], "loss": normal(2), "d_scores": normal(5, 2, 4)}
 with nativeops.record(sys.argv[1]):
-    _call.run("lstm_forward", place, lstm, {"training": 1})
-    _call.run("full_sum_gradient", place, loss, {"kind": 3}, fsa)
+    run(ENTRIES["lstm_forward"], place, lstm, {"training": 1})
+    run(ENTRIES["full_sum_gradient"], place, loss, {"kind": 3}, fsa)
     sources = {"z": lstm.pop("z"), "c0": None}
     lstm |= {"d_y": loss["d_scores"], "d_w": normal(4, 16)}
-    _call.run("lstm_backward", place, lstm, {"training": 1}, sources=sources)
+    run(ENTRIES["lstm_backward"], place, lstm, {"training": 1}, sources=sources)
 """
 
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import nativeops
-from nativeops import _fsa
+from nativeops._ops import fsa as _fsa
 from support import normal
 
 TEXT = "0 1 1 1 0.5\n1 1 2 2\n1 2 3 3 Infinity\n1 0.25\n2\n"

@@ -83,7 +83,9 @@ def test_symbols_and_binary_files(read, advice, tmp_path, acceptor):
 
 @needs_openfst
 @pytest.mark.parametrize("acceptor", [False, True])
-@pytest.mark.parametrize("text", ["0 1 1 -0.25\n1 2 -1 0\n2\n", "0 1 0 7 -1\r\n1 2 -1 -1 0.75\r\n2\r\n"])
+@pytest.mark.parametrize(
+    "text", ["0 1 1 -0.25\n1 2 -1 0\n2\n", "0 1 0 7 -1\r\n1 2 -1 -1 0.75\r\n2\r\n"]
+)
 def test_k2_text(read, advice, text, acceptor):
     converted = shell(advice(text, acceptor=acceptor), text)
     fsa = read(shell(advice(converted, acceptor=True), converted), acceptor=True)

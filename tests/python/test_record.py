@@ -13,7 +13,9 @@ import torch
 
 import nativeops
 import nativeops.torch
-from nativeops import _call, _place
+from nativeops._core.calls import run
+from nativeops._core.descriptions import ENTRIES
+from nativeops._core.place import HOST
 from support import call_everything, ctc_inputs, lstm_inputs, normal, python
 
 
@@ -30,7 +32,9 @@ def test_every_operation_replays_to_the_bit(tmp_path, rng):
         operations = call_everything(rng)
     call_everything(rng)
     calls = nativeops.replay(tmp_path)
-    assert [call.operation for call in calls] == operations == list(_call.ENTRIES)
+    assert (
+        [call.operation for call in calls] == operations == [n for n in ENTRIES if n != "lstm_pack"]
+    )
     assert {(call.outcome, call.difference) for call in calls} == {("agrees", 0)}
     assert all(call.seconds > 0 for call in calls)
     assert (recording.calls, recording.dropped) == (len(operations), 0)
@@ -79,7 +83,7 @@ def test_a_state_that_is_updated_in_place(tmp_path, rng):
     (z, w), state = lstm_inputs(rng), normal(rng, 3, 5)
     tensors = {"z": z, "w": w, "y0": state, "y_final": state, "y": normal(rng, 6, 3, 5)}
     with nativeops.record(tmp_path):
-        _call.run("lstm_forward", _place.HOST, tensors, {})
+        run(ENTRIES["lstm_forward"], HOST, tensors, {})
     assert outcomes(tmp_path) == ["agrees"]
 
 

@@ -47,6 +47,13 @@ def _refuse_scripting(*_: object) -> NoReturn:
     )
 
 
-# TorchScript asks each function and module for this before it reads their source.
-for _name in __all__:
-    globals()[_name].__prepare_scriptable__ = _refuse_scripting
+class _NoConstants:
+    __iter__ = _refuse_scripting
+
+
+# What TorchScript looks at first in a function, and in a module that it has not been told to skip.
+for _each in map(globals().__getitem__, __all__):
+    if isinstance(_each, type):
+        _each.__constants__ = _NoConstants()  # type: ignore[attr-defined]
+    else:
+        _each.__prepare_scriptable__ = _refuse_scripting

@@ -6,12 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nativeops._convert import flag
-from nativeops._fsa import Fsa
-from nativeops._memory import Array
-from nativeops.torch._fsa_operators import baum_welch_operator, full_sum_operator, viterbi_operator
-from nativeops.torch._loss_gradient import zeroed_infinity
-from nativeops.torch._tensors import KINDS, Integers, as_tensor, budget, floats, option
+from nativeops._core.convert import flag
+from nativeops._core.memory import Array
+from nativeops._ops.fsa import Fsa, checked_fsa
+from nativeops.torch._fsa_operators import BAUM_WELCH, FULL_SUM, VITERBI
+from nativeops.torch._loss import zeroed_infinity
+from nativeops.torch._operator import Values
+from nativeops.torch._tensors import Integers, admit, as_tensor, budget, floats
 
 
 class FullSumResult(NamedTuple):
@@ -44,15 +45,17 @@ def _edge_weights(weights: Tensor | Array | Sequence[float]) -> Tensor:
     return floats("weights", torch.tensor(weights, dtype=torch.float32, device="cpu"), 1)
 
 
+def _detached(given: Values) -> Values:
+    return {name: v.detach() if isinstance(v, Tensor) else v for name, v in given.items()}
+
+
 def _operands(
-    scores: Tensor, fsa: Fsa, weights: Tensor | None
-) -> tuple[Tensor, Tensor | None, Tensor]:
-    scores = floats("scores", scores, 3)
-    if not isinstance(fsa, Fsa):
-        raise TypeError(f"fsa must be a nativeops.Fsa, got {type(fsa).__name__}")
-    if weights is not None:
-        weights = _edge_weights(weights).to(scores.device)
-    return scores, weights, torch.from_numpy(fsa._token)
+    scores: Tensor, fsa: Fsa, lengths: Integers | None, kind: str, weights: Tensor | None
+) -> Values:
+    given = admit(FULL_SUM.entry, scores=scores, lengths=lengths, kind=kind)
+    given["fsa"] = torch.from_numpy(checked_fsa(fsa)._token)
+    given["weights"] = None if weights is None else _edge_weights(weights).to(scores.device)
+    return given
 
 
 def full_sum(
@@ -81,21 +84,11 @@ def full_sum(
         posteriors: Asks for the soft alignment.
         max_scratch_bytes: A memory budget, which is met by recomputing.
     """
-    scores, weights, token = _operands(scores, fsa, weights)
+    given = _operands(scores, fsa, lengths, kind, weights)
     zero_infinity, posteriors = flag("zero_infinity", zero_infinity), flag("posteriors", posteriors)
-    loss, status, _, alignment = full_sum_operator(
-        scores,
-        weights,
-        token,
-        as_tensor("lengths", lengths),
-        option("kind", kind, KINDS),
-        budget(max_scratch_bytes),
-        False,  # gradient, which the autograd kernel sets
-        posteriors,
-    )
-    if zero_infinity:
-        loss = zeroed_infinity(loss)
-    return FullSumResult(loss, status, alignment if posteriors else None)
+    out = FULL_SUM(**given, max_scratch_bytes=budget(max_scratch_bytes), posteriors=posteriors)
+    loss = zeroed_infinity(out["loss"]) if zero_infinity else out["loss"]
+    return FullSumResult(loss, out["status"], out["posteriors"] if posteriors else None)
 
 
 def full_sum_loss(
@@ -133,17 +126,8 @@ def viterbi(
 
     Ties go to the lowest edge index into each state, then to the lowest final state.
     """
-    scores, weights, token = _operands(scores, fsa, weights)
-    return ViterbiResult(
-        *viterbi_operator(
-            scores.detach(),
-            None if weights is None else weights.detach(),
-            token,
-            as_tensor("lengths", lengths),
-            option("kind", kind, KINDS),
-            budget(max_scratch_bytes),
-        )
-    )
+    given = _detached(_operands(scores, fsa, lengths, kind, weights))
+    return ViterbiResult(**VITERBI(**given, max_scratch_bytes=budget(max_scratch_bytes)))
 
 
 def fast_baum_welch(
@@ -173,13 +157,12 @@ def fast_baum_welch(
         fwdbwd (T, B, D), the cost of each label's posterior, and obs_scores (T, B), the loss on
         each real frame.
     """
-    fwdbwd, obs_scores = baum_welch_operator(
-        floats("am_scores", am_scores, 3).detach(),
-        as_tensor("edges", edges),
-        _edge_weights(weights).detach(),
-        as_tensor("start_end_states", start_end_states),
-        None if float_idx is None else as_tensor("float_idx", float_idx).detach(),
-        float(tdp_scale),
-        budget(max_scratch_bytes),
+    out = BAUM_WELCH(
+        **_detached(admit(BAUM_WELCH.entry, am_scores=am_scores, float_idx=float_idx)),
+        edges=as_tensor("edges", edges),
+        weights=_edge_weights(weights).detach(),
+        start_end_states=as_tensor("start_end_states", start_end_states),
+        tdp_scale=float(tdp_scale),
+        max_scratch_bytes=budget(max_scratch_bytes),
     )
-    return fwdbwd, obs_scores
+    return out["fwdbwd"], out["obs_scores"]

@@ -1,18 +1,17 @@
 """The replacement for torch.nn.functional.ctc_loss, and its operators."""
 
 import re
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from nativeops import _call
-from nativeops._convert import flag
-from nativeops.torch import _loss_gradient, _tensors
-from nativeops.torch._operator import Derivative, absent, define, status_for
+from nativeops._core.calls import call
+from nativeops._core.convert import flag
+from nativeops.torch import _tensors
+from nativeops.torch._loss import Loss, zeroed_infinity
+from nativeops.torch._operator import Values
 from nativeops.torch._place import TorchPlace
-from nativeops.torch._tensors import KINDS, Integers, as_tensor, budget, floats, integer, option
+from nativeops.torch._tensors import Integers, as_tensor, budget, floats, integer, option, scalar
 
 _REDUCTIONS = ("none", "mean", "sum")
 _PYTORCH_NAMES = {
@@ -20,23 +19,9 @@ _PYTORCH_NAMES = {
     "lengths": "input_lengths",
     "target_lens": "target_lengths",
 }
-
-
-@dataclass
-class Forward:
-    scores: Tensor
-    targets: Tensor  # (B, L), or concatenated
-    lengths: Tensor
-    target_lens: Tensor
-    d_loss: Tensor | None  # ones when absent
-    kind: str
-    blank: int
-    label_loop: bool
-    # Divides each loss by B and its target's length. The mean is then a sum, whose backward passes
-    # ones to this operator, and the gradient needs no scaling.
-    for_mean: bool
-    gradient: bool
-    max_scratch_bytes: int | None
+# From this many labels on, passes over the scores cost more than the sweeps. Then a float32 copy of
+# a 16-bit gradient is dearer than computing it anew, should d_loss turn out not to be ones.
+_MANY_LABELS = 512
 
 
 def _padded_targets(targets: Tensor, target_lens: Tensor) -> Tensor:
@@ -50,7 +35,7 @@ def _padded_targets(targets: Tensor, target_lens: Tensor) -> Tensor:
             real = torch.arange(targets.shape[1], device="cpu") < target_lens.cpu()[:, None]
             return _tensors.int32("targets", targets.where(real, 0))
     counts = target_lens.cpu()
-    _tensors.check_lengths("target_lens", counts, len(targets))
+    _tensors.check_range("target_lens", counts, len(targets))
     if int(counts.sum()) != len(targets):
         raise ValueError(
             f"targets is concatenated and has {len(targets)} labels, but target_lens adds up to "
@@ -62,86 +47,49 @@ def _padded_targets(targets: Tensor, target_lens: Tensor) -> Tensor:
     return _tensors.int32("targets", targets)[index]
 
 
-def _allocate(call: Forward) -> tuple[Tensor, Tensor]:
-    d_scores = _tensors.gradient_for(call.scores) if call.gradient else absent(call.scores)
-    return call.scores.new_empty(call.scores.shape[1]), d_scores
+class _Ctc(Loss):
+    """`for_mean` divides each loss by B and its target's length.
+
+    The mean is then a sum, whose backward passes ones, so that the gradient needs no scaling.
+    """
+
+    def rounds_gradient(self, given: Values) -> bool:
+        scores = given["scores"]
+        is_narrow = scores.dtype is not torch.float32
+        return is_narrow and (given["d_loss"] is not None or scores.shape[-1] >= _MANY_LABELS)
+
+    def compute(self, given: Values, place: TorchPlace, outputs: Values) -> None:
+        try:
+            self._compute(given, place, outputs)
+        except (ValueError, TypeError) as error:
+            names = rf"\b({'|'.join(_PYTORCH_NAMES)})\b"
+            error.args = (re.sub(names, lambda found: _PYTORCH_NAMES[found[0]], str(error)),)
+            raise
+
+    def _compute(self, given: Values, place: TorchPlace, outputs: Values) -> None:
+        loss, counts = outputs["loss"], _tensors.int32("target_lens", given["target_lens"])
+        if counts.shape != loss.shape:
+            raise ValueError(f"target_lens has {len(counts)} entries, expected B = {len(loss)}")
+        given["targets"] = _padded_targets(given["targets"], counts)
+        place.check_lengths("lengths", given["lengths"], len(given["scores"]))
+        place.check_lengths("target_lens", counts, given["targets"].shape[1])
+        given["target_lens"] = counts = _tensors.to_device(counts, place.torch_device)
+        given["no_label_loop"] = not given["label_loop"]
+        if given["for_mean"]:
+            share = counts.clamp(min=1).float().mul_(len(loss)).reciprocal_()
+            given["d_loss"] = share if given["d_loss"] is None else share * given["d_loss"]
+        call(self.entry, place, given, outputs)
+        if given["for_mean"]:
+            loss *= share
 
 
-def _run(call: Forward, place: TorchPlace, loss: Tensor, d_scores: Tensor) -> None:
-    device = place.torch_device
-    given_lens = _tensors.int32("target_lens", call.target_lens)
-    if given_lens.shape != loss.shape:
-        raise ValueError(f"target_lens has {len(given_lens)} entries, expected B = {len(loss)}")
-    targets = _padded_targets(call.targets, given_lens)
-    target_lens = _tensors.lengths_on(device, "target_lens", given_lens, targets.shape[1])
-    assert target_lens is not None
-    tensors = {
-        "scores": _tensors.rows(call.scores),
-        "lengths": _tensors.lengths_on(device, "lengths", call.lengths, len(call.scores)),
-        "targets": _tensors.to_device(targets, device),
-        "target_lens": target_lens,
-        "loss": loss,
-        "status": status_for(call.scores),
-    }
-    d_loss = call.d_loss
-    if call.for_mean:
-        share = target_lens.clamp(min=1).float().mul_(len(loss)).reciprocal_()
-        d_loss = share if d_loss is None else share * d_loss
-    if call.gradient:
-        tensors.update(d_loss=d_loss, d_scores=d_scores)
-    options = {
-        "kind": _call.KINDS[call.kind],
-        "blank": call.blank,
-        "no_label_loop": not call.label_loop,
-    }
-    entry = "ctc_loss_gradient" if call.gradient else "ctc_loss"
-    _call.run(entry, place, tensors, options, max_scratch_bytes=call.max_scratch_bytes)
-    if call.for_mean:
-        loss *= share
-
-
-def _compute(call: Forward, place: TorchPlace, loss: Tensor, d_scores: Tensor) -> None:
-    try:
-        _run(call, place, loss, d_scores)
-    except (ValueError, TypeError) as error:
-        names = rf"\b({'|'.join(_PYTORCH_NAMES)})\b"
-        error.args = (re.sub(names, lambda found: _PYTORCH_NAMES[found[0]], str(error)),)
-        raise
-
-
-_backward_operator = define("ctc_loss_backward", Forward, _allocate, _compute, outputs=2)
-
-
-def _request(call: Forward) -> None:
-    call.gradient = True
-
-
-def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*inputs[:4])
-    ctx.options = inputs[5:9]
-    ctx.max_scratch_bytes = inputs[-1]
-    ctx.mark_non_differentiable(output[1])
-    _loss_gradient.hold(ctx, output[1])
-
-
-def _backward(ctx: Any, d_loss: Tensor | None, _: None) -> tuple[Tensor, ...]:
-    if d_loss is None:
-        return ()
-    d_scores = _loss_gradient.take(ctx, d_loss)
-    if d_scores is None:
-        rest = (d_loss, *ctx.options, True, ctx.max_scratch_bytes)
-        d_scores = _backward_operator(*ctx.saved_tensors, *rest)[1]
-    return (d_scores,)
-
-
-_forward_operator = define(
-    "ctc_loss",
-    Forward,
-    _allocate,
-    _compute,
-    outputs=2,
-    derivative=Derivative(_request, _keep, _backward),
+_ARGUMENTS = (
+    "Tensor scores, Tensor targets, Tensor lengths, Tensor target_lens, Tensor? d_loss, str kind, "
+    "int blank, bool label_loop, bool for_mean, bool gradient, int? max_scratch_bytes"
 )
+_BACKWARD = _Ctc("ctc_loss", f"ctc_loss_backward({_ARGUMENTS})", "loss d_scores")
+_CTC = _Ctc("ctc_loss", f"ctc_loss({_ARGUMENTS})", "loss d_scores", _BACKWARD)
+_SCORES, _KIND = _CTC.entry.inputs["scores"], _CTC.entry.inputs["kind"]
 
 
 def _vector(name: str, value: Integers) -> Tensor:
@@ -184,27 +132,26 @@ def ctc_loss(
     """
     option("reduction", reduction, _REDUCTIONS)
     batched = not isinstance(log_probs, Tensor) or log_probs.dim() != 2
-    scores = floats("log_probs", log_probs if batched else log_probs.unsqueeze(1), 3)
+    scores = log_probs if batched else log_probs.unsqueeze(1)
+    scores = floats("log_probs", scores, len(_SCORES.axes), None, _SCORES.dtypes)
     labels = as_tensor("targets", targets)
     if labels is None or labels.dim() not in (1, 2):
         raise ValueError("targets must be (B, L), or concatenated into one dimension")
     if not batched and labels.dim() == 1:
         labels = labels.unsqueeze(0)
-    loss, _ = _forward_operator(
-        scores,
-        labels,
-        _vector("input_lengths", input_lengths),
-        _vector("target_lengths", target_lengths),
-        None,
-        option("kind", kind, KINDS),
-        integer("blank", blank),
-        flag("label_loop", label_loop),
-        reduction == "mean",
-        False,  # gradient, which the autograd kernel sets
-        budget(max_scratch_bytes),
-    )
+    loss: Tensor = _CTC(
+        scores=scores,
+        targets=labels,
+        lengths=_vector("input_lengths", input_lengths),
+        target_lens=_vector("target_lengths", target_lengths),
+        kind=scalar(_KIND, kind),
+        blank=integer("blank", blank),
+        label_loop=flag("label_loop", label_loop),
+        for_mean=reduction == "mean",
+        max_scratch_bytes=budget(max_scratch_bytes),
+    )["loss"]
     if flag("zero_infinity", zero_infinity):
-        loss = _loss_gradient.zeroed_infinity(loss)
+        loss = zeroed_infinity(loss)
     if reduction != "none":
         return loss.sum()
     return loss if batched else loss.squeeze(0)
@@ -225,7 +172,7 @@ class CTCLoss(nn.Module):
         self.blank = integer("blank", blank)
         self.reduction = option("reduction", reduction, _REDUCTIONS)
         self.zero_infinity = flag("zero_infinity", zero_infinity)
-        self.kind = option("kind", kind, KINDS)
+        self.kind = scalar(_KIND, kind)
 
     def forward(
         self,

@@ -6,20 +6,10 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from nativeops import _call
-from nativeops._packed import pack
-from nativeops.torch._lstm_operator import forward_operator
+from nativeops._ops.packed import PACK, pack
+from nativeops.torch._lstm_operator import FORWARD, LSTM
 from nativeops.torch._place import TorchPlace
-from nativeops.torch._tensors import (
-    GATE_ORDERS,
-    Integers,
-    as_tensor,
-    floats,
-    integer,
-    matrix,
-    option,
-    rows,
-)
+from nativeops.torch._tensors import Integers, admit, scalar
 
 LstmOutputs: TypeAlias = tuple[Tensor, Tensor, Tensor]
 
@@ -33,16 +23,12 @@ class Weights(NamedTuple):
     packed: Tensor | None = None
 
 
-def checked_weights(
-    w: Tensor, w_in: Tensor | None, b: Tensor | None, like: Tensor | None = None
-) -> Weights:
-    """Weights in float32, on the device of `like`."""
-    if w is None:
-        raise TypeError("w must be a tensor, got None")
-    w = floats("w", w, 2, like)
+def checked_weights(w: Tensor, w_in: Tensor | None, b: Tensor | None) -> Weights:
+    """Weights in float32, on one device."""
+    weights = Weights(**admit(PACK, w=w, w_in=w_in, b=b))
     if w.shape[1] != 4 * w.shape[0]:
         raise ValueError(f"w has shape {tuple(w.shape)}, expected (H, 4H)")
-    return Weights(w, floats("w_in", w_in, 2, w), floats("b", b, 1, w))
+    return weights
 
 
 def packed_copy(weights: Weights, gate_order: str) -> Weights:
@@ -51,31 +37,17 @@ def packed_copy(weights: Weights, gate_order: str) -> Weights:
     assert w is not None
     if not w.is_cpu:
         return Weights(w, w_in, b)
-    arrays = {"w": matrix(w), "w_in": matrix(w_in), "b": rows(b)}
-    return Weights(w, w_in, b, pack(TorchPlace(w.device), arrays, _call.GATE_ORDERS[gate_order]))
+    arrays = {"w": w, "w_in": w_in, "b": b}
+    return Weights(w, w_in, b, pack(TorchPlace(w.device), arrays, gate_order))
 
 
-def run_layer(
-    inputs: Tensor,
-    directions: Sequence[Weights],
-    y0: Tensor | None,
-    c0: Tensor | None,
-    mask: Tensor | None,
-    lengths: Tensor | None,
-    variant: str,
-    gate_order: str,
-    start: int = 0,
-    step: int = 1,
-) -> LstmOutputs:
-    """One layer on float32 tensors. The states are (directions, B, H)."""
-    ahead = directions[0]
-    behind = directions[1] if len(directions) == 2 else (None, None, None, None)
-    tensors = (inputs, y0, c0, *ahead[:3], *behind[:3])
-    training = False  # the autograd kernel sets it
-    y, y_final, c_final, _ = forward_operator(
-        *tensors, ahead[3], behind[3], mask, lengths, variant, gate_order, start, step, training
-    )
-    return y, y_final, c_final
+def run_layer(directions: Sequence[Weights], **given: Any) -> LstmOutputs:
+    """One layer on float32 tensors, with the operator's other arguments."""
+    for suffix, weights in zip(("", "_reverse"), directions):  # noqa: B905
+        for index, name in enumerate(Weights._fields):
+            given[name + suffix] = weights[index]
+    out = LSTM(**given)
+    return out["y"], out["y_final"], out["c_final"]
 
 
 def in_dtype_of(given: Tensor, outputs: LstmOutputs) -> LstmOutputs:
@@ -90,7 +62,7 @@ class PackedLstmWeights:
     """What `pack_lstm_weights` returns. It pickles as the weights, and packs them on loading."""
 
     def __init__(self, weights: Weights, gate_order: str) -> None:
-        self.gate_order = option("gate_order", gate_order, GATE_ORDERS)
+        self.gate_order = scalar(PACK.inputs["gate_order"], gate_order)
         self._weights = packed_copy(weights, gate_order)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -124,7 +96,6 @@ def pack_lstm_weights(
 def _one_direction(
     variant: str,
     given: Tensor,
-    inputs: Tensor,
     weights: Weights,
     y0: Tensor | None,
     c0: Tensor | None,
@@ -134,22 +105,15 @@ def _one_direction(
     step: int,
     gate_order: str,
 ) -> LstmOutputs:
-    step = integer("step", step)
-    if step == 0:
+    values = admit(FORWARD, z=given, y0=y0, c0=c0, mask=mask, lengths=lengths)
+    values.update(admit(FORWARD, start=start, step=step, gate_order=gate_order))
+    if values["step"] == 0:
         raise ValueError("step must not be 0")
-    y0, c0 = floats("y0", y0, 2, inputs), floats("c0", c0, 2, inputs)
-    y, y_final, c_final = run_layer(
-        inputs,
-        [weights],
-        None if y0 is None else y0.unsqueeze(0),
-        None if c0 is None else c0.unsqueeze(0),
-        as_tensor("mask", mask),
-        as_tensor("lengths", lengths),
-        variant,
-        option("gate_order", gate_order, GATE_ORDERS),
-        integer("start", start),
-        step,
-    )
+    if weights.w.device != given.device:
+        raise ValueError(f"w is on {weights.w.device}, but the input is on {given.device}")
+    for name in ("y0", "c0"):
+        values[name] = None if values[name] is None else values[name].unsqueeze(0)
+    y, y_final, c_final = run_layer([weights], input=values.pop("z"), variant=variant, **values)
     return in_dtype_of(given, (y, y_final.squeeze(0), c_final.squeeze(0)))
 
 
@@ -188,18 +152,16 @@ def lstm2(
     Returns:
         y (T, B, H), y_final (B, H) and c_final (B, H).
     """
-    inputs = floats("z", z, 3)
     if isinstance(w, PackedLstmWeights):
         if w_in is not None or b is not None:
             raise ValueError("w is packed, so w_in and b go to pack_lstm_weights, not here")
         if gate_order not in (None, w.gate_order):
             raise ValueError(f"gate_order is {gate_order!r}, but w was packed for {w.gate_order!r}")
         weights, gate_order = w._weights, w.gate_order
-        floats("w", weights.w, 2, inputs)
     else:
-        weights = checked_weights(w, w_in, b, inputs)
+        weights = checked_weights(w, w_in, b)
     order = "gifo" if gate_order is None else gate_order
-    return _one_direction("lstm2", z, inputs, weights, y0, c0, mask, lengths, start, step, order)
+    return _one_direction("lstm2", z, weights, y0, c0, mask, lengths, start, step, order)
 
 
 def lstm_generic(
@@ -215,11 +177,8 @@ def lstm_generic(
     gate_order: str = "gifo",
 ) -> LstmOutputs:
     """As `lstm2` on a projected input, but it keeps four floats per cell and frame."""
-    inputs = floats("z", z, 3)
-    weights = checked_weights(w, None, None, inputs)
-    return _one_direction(
-        "generic", z, inputs, weights, y0, c0, mask, lengths, start, step, gate_order
-    )
+    weights = checked_weights(w, None, None)
+    return _one_direction("generic", z, weights, y0, c0, mask, lengths, start, step, gate_order)
 
 
 def lstm_lowmem(
@@ -239,12 +198,10 @@ def lstm_lowmem(
 
     `x` is (T, B, I), and `w` is (I+H, 4H): the input weights above the recurrent ones.
     """
-    inputs, stacked = floats("x", x, 3), floats("w", w, 2)
-    width, cells = inputs.shape[2], stacked.shape[1] // 4
+    width, stacked = admit(FORWARD, x=x)["x"].shape[-1], admit(PACK, w=w)["w"]
+    cells = stacked.shape[1] // 4
     if stacked.shape != (width + cells, 4 * cells):
         raise ValueError(f"w has shape {tuple(w.shape)}, expected (I+H, 4H) with I = {width}")
     w_in, recurrent = torch.split(stacked, [width, cells])
-    weights = checked_weights(recurrent, w_in, b, inputs)
-    return _one_direction(
-        "lowmem", x, inputs, weights, y0, c0, mask, lengths, start, step, gate_order
-    )
+    weights = checked_weights(recurrent, w_in, b)
+    return _one_direction("lowmem", x, weights, y0, c0, mask, lengths, start, step, gate_order)

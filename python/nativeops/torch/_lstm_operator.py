@@ -1,225 +1,158 @@
 """The operators of one LSTM layer, whose one or two directions write halves of one output.
 
-States are (directions, B, H). The second direction runs at -step, with the weights named
-*_reverse.
+`input` is x where there is a w_in, and otherwise z. States and `saved` have the direction as their
+first axis. The second direction runs at -step, with the weights named *_reverse.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from nativeops import _call
-from nativeops.torch._operator import Derivative, absent, define
+from nativeops._core import calls
+from nativeops._core.descriptions import ENTRIES
+from nativeops._ops.packed import WEIGHTS
+from nativeops.torch._operator import Operator, Values, kept
 from nativeops.torch._place import TorchPlace, advise_huge_pages
-from nativeops.torch._tensors import gradient_for, lengths_on, mask_on, matrix, rows
 
-_SAVED_HEADER_BYTES = 64
+FORWARD, _BACKWARD = ENTRIES["lstm_forward"], ENTRIES["lstm_backward"]
 _ALIGNMENT = 64
 # The kernels leave the rows of padded frames in `saved` unwritten. Clearing a buffer this small
 # costs next to nothing, and lets tools that compare two runs' outputs, such as opcheck, work.
 _CLEARED_BYTES = 256 << 10
 
-# The leading arguments of Forward: so many have a gradient, and so many are tensors.
-_DIFFERENTIABLE = 9
-_TENSORS = 13
+
+def _shaped_like(output: str) -> set[str]:
+    arguments = FORWARD.inputs | FORWARD.outputs | _BACKWARD.inputs | _BACKWARD.outputs
+    return {name for name, each in arguments.items() if each.shape == arguments[output].shape}
 
 
-@dataclass
-class Forward:
-    input: Tensor  # x with w_in, otherwise z
-    y0: Tensor | None
-    c0: Tensor | None
-    w: Tensor
-    w_in: Tensor | None
-    b: Tensor | None
-    w_reverse: Tensor | None
-    w_in_reverse: Tensor | None
-    b_reverse: Tensor | None
-    packed: Tensor | None
-    packed_reverse: Tensor | None
-    mask: Tensor | None
-    lengths: Tensor | None
-    variant: str
-    gate_order: str
-    start: int
-    step: int
-    training: bool
+_STACKED, _SIDE_BY_SIDE = _shaped_like("y_final") | {"saved"}, _shaped_like("y")
 
 
-@dataclass
-class Backward(Forward):
-    """Of z only a recording has need. Otherwise `input` is then absent."""
-
-    y: Tensor
-    saved: Tensor
-    d_y: Tensor | None
-    d_y_final: Tensor | None
-    d_c_final: Tensor | None
-    wanted: int  # bit k asks for the gradient of argument k
+def _count(given: Values) -> int:
+    return 1 if given["w_reverse"] is None else 2
 
 
-def saved_bytes(variant: str, visits: int, sequences: int, cells: int) -> int:
-    """What the size query answers, for sizes that may be symbolic."""
-    if variant == "lstm2":
-        states = 5 * visits
-    else:
-        block = 64 if sequences < 16 else 32 if sequences < 64 else 16
-        states = (visits + block - 1) // block + (4 * visits if variant == "generic" else 0)
-    return _SAVED_HEADER_BYTES + 4 * states * sequences * cells
+def _input_name(given: Values) -> str:
+    return "z" if given["w_in"] is None else "x"
 
 
-def _of_direction(tensor: Tensor | None, direction: int) -> Tensor | None:
-    return None if tensor is None else rows(tensor[direction])
+def _share(values: Values, direction: int, count: int) -> Values:
+    """One direction's share of the values that are present."""
+    share = {}
+    for name, whole in values.items():
+        value = values.get(f"{name}_reverse", whole) if direction else whole
+        if value is None or name.endswith("_reverse"):
+            continue
+        if name in _STACKED:
+            value = value[direction]
+        elif count > 1 and name in _SIDE_BY_SIDE:
+            value = value.tensor_split(count, -1)[direction]
+        share[name] = -value if direction and name == "step" else value
+    return share
 
 
-def _directions(
-    call: Forward, place: TorchPlace, y: Tensor, saved: Tensor
-) -> list[tuple[dict[str, Any], dict[str, int]]]:
-    """For each direction, the tensors and the options that forward and backward share."""
-    shared = {
-        "z" if call.w_in is None else "x": rows(call.input) if call.input.dim() == 3 else None,
-        "mask": mask_on(place.torch_device, call.mask),
-        "lengths": lengths_on(place.torch_device, "lengths", call.lengths, y.shape[0]),
-    }
-    options = {
-        "variant": _call.VARIANTS[call.variant],
-        "gate_order": _call.GATE_ORDERS[call.gate_order],
-        "training": call.training,
-        "start": call.start,
-    }
-    weights = [(call.w, call.w_in, call.b, call.packed)]
-    if call.w_reverse is not None:
-        weights.append((call.w_reverse, call.w_in_reverse, call.b_reverse, call.packed_reverse))
-    return [
-        (
-            {
-                **shared,
-                "w": matrix(w),
-                "w_in": matrix(w_in),
-                "b": rows(b),
-                "packed": packed,
-                "y0": _of_direction(call.y0, direction),
-                "c0": _of_direction(call.c0, direction),
-                "y": _half(call, y, direction),
-                "saved": saved[direction] if call.training else None,
-            },
-            {**options, "step": -call.step if direction else call.step},
-        )
-        for direction, (w, w_in, b, packed) in enumerate(weights)
-    ]
+def _directions(given: Values, outputs: Values) -> Iterator[tuple[Values, Values]]:
+    """Each direction's inputs and outputs."""
+    count = _count(given)
+    for direction in range(count):
+        yield _share(given, direction, count), _share(outputs, direction, count)
 
 
-def _half(call: Forward, frames: Tensor | None, direction: int) -> Tensor | None:
-    if frames is None or call.w_reverse is None:
-        return frames
-    cells = call.w.shape[0]
-    return frames.narrow(2, direction * cells, cells)
+def _in_common(given: Values, place: TorchPlace) -> Values:
+    """`given` under C's names, with what both directions read converted once."""
+    values = given | {_input_name(given): given["input"] if given["input"].dim() > 1 else None}
+    for name in ("z", "x", "mask", "lengths"):
+        if values.get(name) is not None:
+            values[name] = place.convert(FORWARD.inputs[name], values[name])
+    return values
 
 
-def _allocate_forward(call: Forward) -> tuple[Tensor, ...]:
-    frames, sequences, _ = call.input.shape
-    cells = call.w.shape[0]
-    directions = 1 if call.w_reverse is None else 2
-    count = 0
-    if call.training:
-        stride = abs(call.step)
-        visits = torch.sym_max((frames - max(call.start, 0) + stride - 1) // stride, 0)
-        count = saved_bytes(call.variant, visits, sequences, cells)
-        count = (count + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
-    new = call.input.new_empty
-    return (
-        new((frames, sequences, directions * cells)),
-        new((directions, sequences, cells)),
-        new((directions, sequences, cells)),
-        new((directions, count), dtype=torch.uint8),
-    )
+class _Forward(Operator):
+    def allocate(self, given: Values, place: TorchPlace) -> Values:
+        count, outputs = _count(given), {}
+        extents = FORWARD.extents({_input_name(given): given["input"], "w": given["w"]})
+        size = 0
+        if given["training"]:
+            variant = FORWARD.inputs["variant"].choices[given["variant"]]
+            size = FORWARD.saved_bytes(given | extents | {"variant": variant}, torch.sym_max)
+        for name, argument in FORWARD.outputs.items():
+            shape = argument.shape_from(extents) or [
+                (size + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
+            ]
+            shape = [count, *shape] if name in _STACKED else [*shape[:-1], count * shape[-1]]
+            outputs[name] = place.empty(argument, shape, None)
+        return outputs
+
+    def compute(self, given: Values, place: TorchPlace, outputs: Values) -> None:
+        if not given["training"]:
+            outputs = outputs | {"saved": None}
+        elif outputs["saved"].numel() <= _CLEARED_BYTES:
+            outputs["saved"].zero_()
+        place.check_lengths("lengths", given["lengths"], len(given["input"]))
+        for values, results in _directions(_in_common(given, place), outputs):
+            sources = {n: values.pop(n, None) for n in WEIGHTS} if "packed" in values else None
+            calls.call(FORWARD, place, values, results, sources=sources)
+
+    def request(self, given: Values) -> None:
+        given["training"] = True
+
+    def keep(self, ctx: Any, given: Values, outputs: Values) -> None:
+        # Backward does not read z, so it is kept only while recording. It is not among the saved
+        # tensors, since checkpointing needs the same ones whenever it runs forward.
+        ctx.z = None
+        if given["w_in"] is None:
+            ctx.z = given["input"].detach() if calls.is_recording() else None
+            given["input"] = given["input"].new_empty(0)
+        read = {name: output for name, output in outputs.items() if name in _BACKWARD.inputs}
+        super().keep(ctx, given | read | {"packed": None, "packed_reverse": None}, outputs)
+
+    def differentiate(self, ctx: Any, gradients: Values, needed: list[str]) -> Values:
+        given = kept(ctx) | gradients | {"wanted": sum(1 << self.names.index(n) for n in needed)}
+        return _LSTM_BACKWARD(**given if ctx.z is None else given | {"input": ctx.z})
 
 
-def _compute_forward(
-    call: Forward, place: TorchPlace, y: Tensor, y_final: Tensor, c_final: Tensor, saved: Tensor
-) -> None:
-    if call.training and saved.numel() <= _CLEARED_BYTES:
-        saved.zero_()
-    for direction, (tensors, options) in enumerate(_directions(call, place, y, saved)):
-        tensors.update(y_final=y_final[direction], c_final=c_final[direction])
-        sources = None
-        if tensors["packed"] is not None:
-            sources = {name: tensors.pop(name) for name in ("w", "w_in", "b")}
-        _call.run("lstm_forward", place, tensors, options, sources=sources)
+class _Backward(Operator):
+    """Bit k of `wanted` asks for the gradient of argument k."""
+
+    def allocate(self, given: Values, place: TorchPlace) -> Values:
+        outputs = {}
+        for index, name in enumerate(self.outputs):
+            like = given[self.names[index]]
+            if like is not None and given["wanted"] >> index & 1:
+                if name == "d_input" and given["w_in"] is None:  # z is absent
+                    inputs = {"y": given["y"], "w": given["w"]}
+                    outputs[name] = calls.outputs_for(_BACKWARD, place, ["d_z"], inputs)["d_z"]
+                else:
+                    outputs[name] = place.gradient_for(like, like.shape, like.dtype)
+        return outputs
+
+    def compute(self, given: Values, place: TorchPlace, outputs: Values) -> None:
+        d_input = outputs.get("d_input")
+        for direction, (values, results) in enumerate(
+            _directions(_in_common(given, place), outputs)
+        ):
+            if (part := results.pop("d_input", None)) is not None:
+                if direction:
+                    advise_huge_pages(part := torch.empty_like(part))
+                results[f"d_{_input_name(given)}"] = part
+            complete = "z" in values or "x" in values
+            sources = {name: values.get(name) for name in ("z", "c0")} if complete else None
+            calls.call(_BACKWARD, place, values, results, sources=sources)
+            if direction and d_input is not None:
+                d_input += part
 
 
-def _allocate_backward(call: Backward) -> list[Tensor]:
-    def gradient(index: int, tensor: Tensor | None) -> Tensor:
-        if tensor is None or not call.wanted >> index & 1:
-            return absent(call.y)
-        if index == 0 and call.w_in is None:
-            return call.y.new_empty((*call.y.shape[:2], call.w.shape[1]))
-        return gradient_for(tensor)
-
-    return [gradient(*each) for each in enumerate(list(vars(call).values())[:_DIFFERENTIABLE])]
-
-
-def _compute_backward(call: Backward, place: TorchPlace, *outputs: Tensor) -> None:
-    d_input, d_y0, d_c0, *d_weights = (
-        output if call.wanted >> index & 1 else None for index, output in enumerate(outputs)
-    )
-    d_y = rows(call.d_y)
-    for direction, (tensors, options) in enumerate(_directions(call, place, call.y, call.saved)):
-        part = d_input
-        if direction and d_input is not None:
-            part = torch.empty_like(d_input)
-            advise_huge_pages(part)
-        tensors.update(
-            zip(("d_w", "d_w_in", "d_b"), d_weights[3 * direction :], strict=False),
-            d_y=_half(call, d_y, direction),
-            d_y_final=_of_direction(call.d_y_final, direction),
-            d_c_final=_of_direction(call.d_c_final, direction),
-            d_y0=_of_direction(d_y0, direction),
-            d_c0=_of_direction(d_c0, direction),
-        )
-        tensors["d_z" if call.w_in is None else "d_x"] = part
-        sources = {"z": tensors.pop("z", None), "c0": tensors.pop("c0")}
-        complete = call.input.dim() == 3
-        _call.run("lstm_backward", place, tensors, options, sources=sources if complete else None)
-        if direction and d_input is not None and part is not None:
-            d_input += part
-
-
-_backward_operator = define(
-    "lstm_backward", Backward, _allocate_backward, _compute_backward, outputs=_DIFFERENTIABLE
+_ARGUMENTS = (
+    "Tensor input, Tensor? y0, Tensor? c0, Tensor w, Tensor? w_in, Tensor? b, Tensor? w_reverse, "
+    "Tensor? w_in_reverse, Tensor? b_reverse, Tensor? packed, Tensor? packed_reverse, "
+    "Tensor? mask, Tensor? lengths, str variant, str gate_order, int start, int step, bool training"
 )
-
-
-def _request(call: Forward) -> None:
-    call.training = True
-
-
-def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    call = Forward(*inputs)
-    # Not among the saved tensors: checkpointing needs the same ones whenever it runs forward.
-    ctx.z = call.input.detach() if call.w_in is None and _call.is_recording() else None
-    if call.w_in is None:
-        call.input = absent(call.input)
-    call.packed = call.packed_reverse = None
-    ctx.save_for_backward(*list(vars(call).values())[:_TENSORS], output[0], output[3])
-    ctx.options = inputs[_TENSORS:]
-
-
-def _backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor, ...]:
-    *tensors, y, saved = ctx.saved_tensors
-    if ctx.z is not None:
-        tensors[0] = ctx.z
-    wanted = sum(need << index for index, need in enumerate(ctx.needs_input_grad))
-    return _backward_operator(*tensors, *ctx.options, y, saved, *gradients[:3], wanted)
-
-
-forward_operator = define(
-    "lstm",
-    Forward,
-    _allocate_forward,
-    _compute_forward,
-    outputs=4,
-    derivative=Derivative(_request, _keep, _backward),
+_LSTM_BACKWARD = _Backward(
+    "lstm_backward",
+    f"lstm_backward({_ARGUMENTS}, Tensor y, Tensor saved, Tensor? d_y, Tensor? d_y_final, "
+    "Tensor? d_c_final, int wanted)",
+    "d_input d_y0 d_c0 d_w d_w_in d_b d_w_reverse d_w_in_reverse d_b_reverse",
 )
+LSTM = _Forward("lstm_forward", f"lstm({_ARGUMENTS})", "y y_final c_final saved", _LSTM_BACKWARD)

@@ -4,20 +4,22 @@ import contextlib
 import math
 import numbers
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from nativeops._convert import flag
+from nativeops._core.convert import flag
 from nativeops.torch._lstm import Weights, in_dtype_of, packed_copy, run_layer
-from nativeops.torch._tensors import VARIANTS, Integers, as_tensor, floats, integer, option
+from nativeops.torch._lstm_operator import FORWARD
+from nativeops.torch._tensors import Integers, as_tensor, floats, integer, scalar
 
 Sequences = TypeVar("Sequences", Tensor, PackedSequence)
 State = tuple[Tensor, Tensor]
 
+_PYTORCHS_WAY = {"gate_order": "ifgo", "start": 0, "step": 1}
 _DEFAULTS = {
     "num_layers": 1,
     "bias": True,
@@ -62,7 +64,7 @@ class LSTM(nn.Module):
     # Inside packed_weights(): each layer's packed copy, and its masks of rec_weight_dropout.
     _packed: list[list[Weights]] | None = None
     _masks: list[list[Tensor]] | None = None
-    weight_hh_l0: Tensor
+    _packed_from: Sequence[Tensor | None] = ()
 
     def __init__(
         self,
@@ -93,7 +95,7 @@ class LSTM(nn.Module):
         self.dropout = _probability("dropout", dropout)
         self.bidirectional = flag("bidirectional", bidirectional)
         self.proj_size = 0
-        self.variant = option("variant", variant, VARIANTS)
+        self.variant = scalar(FORWARD.inputs["variant"], variant)
         self.rec_weight_dropout = _probability("rec_weight_dropout", rec_weight_dropout)
         if dropout > 0 and num_layers == 1:
             warnings.warn("dropout acts between layers, but num_layers is 1", stacklevel=2)
@@ -142,17 +144,18 @@ class LSTM(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        return state | {"_packed": None, "_masks": None}
+        return state | {"_packed": None, "_masks": None, "_packed_from": ()}
 
     @contextlib.contextmanager
     def packed_weights(self) -> Iterator[None]:
         """Packs the weights once for the calls inside the block, which may go frame by frame.
 
         These calls see the parameters as they were on entry, with one mask of
-        `rec_weight_dropout` for all. Gradients flow to the parameters. Where a hook may change
-        the weights before each call, nothing is packed and each call reads them anew.
+        `rec_weight_dropout` for all. Gradients flow to the parameters. Nothing is packed for a
+        module that has a forward hook or pre-hook, or whose weights are set from outside: then
+        each call reads the weights anew.
         """
-        outer = self._packed, self._masks
+        outer = self._packed, self._masks, self._packed_from
         layers = range(self.num_layers)
         try:
             if self._masks is None:
@@ -162,18 +165,33 @@ class LSTM(nn.Module):
             if not self._has_hooks() and vars(self).keys().isdisjoint(names):
                 copies = [self._weights(layer, None) for layer in layers]
                 self._packed = [[packed_copy(each, "ifgo") for each in both] for both in copies]
+                self._packed_from = self._sources()
             yield
         finally:
-            self._packed, self._masks = outer
+            self._packed, self._masks, self._packed_from = outer
 
     def _has_hooks(self) -> bool:
-        return bool(self._forward_pre_hooks or nn.modules.module._global_forward_pre_hooks)
+        everywhere = nn.modules.module
+        own = self._forward_pre_hooks or self._forward_hooks
+        return bool(own or everywhere._global_forward_pre_hooks or everywhere._global_forward_hooks)
+
+    def _sources(self) -> list[Tensor | None]:
+        return list(self.parameters() if self._modules else self._parameters.values())
+
+    def _current_packed(self) -> list[list[Weights]] | None:
+        """None after a hook has been seen, and while functional_call replaces the parameters."""
+        if self._has_hooks():
+            self._packed = None
+        now, then = self._sources(), self._packed_from
+        same = len(now) == len(then) and all(now[k] is then[k] for k in range(len(now)))
+        return self._packed if same else None
 
     def _draw_masks(self) -> list[Tensor]:
         """One layer's factors of rec_weight_dropout, by direction; none where it is off."""
         if not self.training or self.rec_weight_dropout == 0:
             return []
-        ones = torch.ones_like(self.weight_hh_l0, dtype=torch.float32)
+        device = next((each.device for each in self.parameters()), None)
+        ones = torch.ones(4 * self.hidden_size, self.hidden_size, device=device).float()
         return [nn.functional.dropout(ones, self.rec_weight_dropout) for _ in self._suffixes]
 
     def _check_recomputation(self) -> None:
@@ -188,9 +206,9 @@ class LSTM(nn.Module):
             )
 
     def _weights(self, layer: int, like: Tensor | None) -> list[Weights]:
-        if self._packed is not None and not self._has_hooks():
-            floats("weight_hh", self._packed[layer][0].w, 2, like)
-            return self._packed[layer]
+        if self._packed is not None and (packed := self._current_packed()) is not None:
+            floats("weight_hh", packed[layer][0].w, 2, like)
+            return packed[layer]
         directions = []
         for direction, suffix in enumerate(self._suffixes):
             w_in, w, *biases = [
@@ -223,6 +241,7 @@ class LSTM(nn.Module):
             raise ValueError(f"input has width {y.shape[2]}, but input_size is {self.input_size}")
         if self.training and self.rec_weight_dropout > 0 and not torch.compiler.is_compiling():
             self._check_recomputation()
+        common = {"lengths": lengths, "variant": self.variant, **_PYTORCHS_WAY}
         y0 = c0 = None
         y_finals, c_finals = [], []
         for layer in range(self.num_layers):
@@ -233,7 +252,7 @@ class LSTM(nn.Module):
             if layer and self.training and self.dropout > 0:
                 y = nn.functional.dropout(y, self.dropout)
             weights = self._weights(layer, y)
-            y, y_final, c_final = run_layer(y, weights, y0, c0, None, lengths, self.variant, "ifgo")
+            y, y_final, c_final = run_layer(weights, input=y, y0=y0, c0=c0, **common)
             y_finals.append(y_final)
             c_finals.append(c_final)
         if self.num_layers > 1:

@@ -1,95 +1,156 @@
-"""Registers an operator with torch.library, from a dataclass of its arguments.
+"""Registers an entry point as an operator of torch.library.
 
 custom_op and register_autograd would do much of this. But the first imports the compiler at its
 first call, and the second walks the schema at every call, in time quadratic in its arguments: for
 an LSTM, longer than a frame takes.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import fields
-from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
+from nativeops._core import calls
+from nativeops._core.descriptions import ENTRIES
 from nativeops.torch._place import TorchPlace, advise_huge_pages
 
-Arguments = TypeVar("Arguments")
-Operator: TypeAlias = Callable[..., tuple[Tensor, ...]]
+Values: TypeAlias = dict[str, Any]
 
-_SCHEMA_TYPES: dict[object, str] = {
-    Tensor: "Tensor",
-    Tensor | None: "Tensor?",
-    int: "int",
-    int | None: "int?",
-    float: "float",
-    bool: "bool",
-    str: "str",
-}
 _LIBRARY: Any = torch.library.Library("nativeops", "DEF")
 
 
-class Derivative(NamedTuple):
-    """`request(arguments)` sets the flags by which forward prepares for backward.
+class Operator:
+    """torch.ops.nativeops.<name>, which passes its arguments to C under their own names.
 
-    It runs only where autograd tracks the call, which code in front of the operator cannot know
-    under vmap or in a traced graph. `keep(ctx, inputs, outputs)` runs after forward.
+    The schema is written out because stored and cached graphs hold it: it must not follow the
+    entry point when that grows. The first argument is a tensor on the call's device. An output
+    that was not asked for is an empty tensor. The gradient of `x` is called `d_x`.
 
-    `backward(ctx, *gradients)` is given None for an output without a gradient, and returns those
-    of the leading inputs.
+    Args:
+        entry: The entry point.
+        schema: The name and the arguments.
+        outputs: Their names.
+        gradient: The operator that backward calls. Without one, backward is an error.
     """
 
-    request: Callable[..., None]
-    keep: Callable[..., None]
-    backward: Callable[..., Sequence[Tensor | None]]
+    def __init__(
+        self, entry: str, schema: str, outputs: str, gradient: "Operator | None" = None
+    ) -> None:
+        self.entry, self.outputs, self.gradient = ENTRIES[entry], outputs.split(), gradient
+        tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order)
+        name = _LIBRARY.define(
+            f"{schema} -> ({', '.join('Tensor' for _ in self.outputs)})", tags=tags
+        )
+        self._overload = getattr(torch.ops.nativeops, name).default
+        arguments = self._overload._schema.arguments
+        self.names = [each.name for each in arguments]
+        self._defaults = [(a.name, False if str(a.type) == "bool" else None) for a in arguments]
+        methods = {"forward": staticmethod(self._forward), "backward": staticmethod(self._backward)}
+        self._function: Any = type(f"Nativeops_{name}_", (torch.autograd.Function,), methods)
+        _LIBRARY.impl(name, partial(self._kernel, True), "CPU")
+        _LIBRARY.impl(name, partial(self._kernel, True), "CUDA")
+        _LIBRARY.impl(name, self._autograd_kernel, "Autograd")
+        torch.library.register_fake(self._overload, partial(self._kernel, False), lib=_LIBRARY)
 
+    def __call__(self, **given: Any) -> Values:
+        """The outputs by name. An argument that is not given is None, or False."""
+        values = tuple(given.get(name, default) for name, default in self._defaults)
+        # A trip through the dispatcher costs as much as a small call's arithmetic.
+        kernel = self._autograd_kernel if _autograd_comes_first(values) else self._overload
+        return dict(zip(self.outputs, kernel(*values)))  # noqa: B905 - not traced with `strict`
 
-def _refuse(ctx: Any, *gradients: Tensor) -> NoReturn:
-    raise NotImplementedError("nativeops has first derivatives only: its backward has no gradient")
+    # ---- What an operation may override ----------------------------------------------------------
 
+    def wanted(self, given: Values) -> Iterable[str]:
+        """The outputs that a call asks for."""
+        requests = calls.REQUESTS
+        return [name for name in self.outputs if name not in requests or given[requests[name]]]
 
-_NO_DERIVATIVE = Derivative(lambda _: None, lambda *_: None, _refuse)
+    def rounds_gradient(self, given: Values) -> bool:
+        """Whether d_scores has the dtype of 16-bit scores: not while it is yet to be scaled."""
+        return given.get("d_loss") is not None
 
+    def allocate(self, given: Values, place: TorchPlace) -> Values:
+        """The outputs that are wanted. This is the shape function too."""
+        names = self.wanted(given)
+        return calls.outputs_for(self.entry.giving(names), place, names, given)
 
-def _requires_grad(value: object) -> bool:
-    return isinstance(value, Tensor) and value.requires_grad
+    def compute(self, given: Values, place: TorchPlace, outputs: Values) -> None:
+        """Fills the outputs."""
+        calls.call(self.entry, place, given, outputs)
 
+    def request(self, given: Values) -> None:
+        """Sets the flags by which forward prepares for backward.
 
-def _autograd_kernel(
-    name: str, arguments: type[Any], operator: Operator, derivative: Derivative
-) -> Operator:
-    def below_autograd(*values: Any) -> tuple[Tensor, ...]:
+        It runs only where autograd tracks the call, which code in front of the operator cannot
+        know under vmap or in a traced graph.
+        """
+
+    def keep(self, ctx: Any, given: Values, outputs: Values) -> None:
+        """Saves `given` after forward, for `kept`."""
+        tensors = {name: value for name, value in given.items() if isinstance(value, Tensor)}
+        ctx.save_for_backward(*tensors.values())
+        ctx.names, ctx.rest = list(tensors), given | dict.fromkeys(tensors)
+
+    def differentiate(self, ctx: Any, gradients: Values, needed: list[str]) -> Values:
+        """The gradients of the `needed` inputs, from the outputs', which are None for zero."""
+        raise NotImplementedError
+
+    # ---- Kernels ---------------------------------------------------------------------------------
+
+    def _kernel(self, has_data: bool, *values: Any) -> tuple[Tensor, ...]:
+        given, first = dict(zip(self.names, values, strict=True)), values[0]
+        place = TorchPlace(first.device, self.rounds_gradient(given))
+        outputs = self.allocate(given, place)
+        if has_data:
+            for output in outputs.values():
+                advise_huge_pages(output)
+            self.compute(given, place, outputs)
+        return tuple(outputs[n] if n in outputs else first.new_empty(0) for n in self.outputs)
+
+    def _below_autograd(self, values: tuple[Any, ...]) -> tuple[Tensor, ...]:
         with torch._C._AutoDispatchBelowAutograd():
-            return operator(*values)
+            return self._overload(*values)  # type: ignore[no-any-return]
 
-    def forward(ctx: Any, *values: Any) -> tuple[Tensor, ...]:
-        outputs = below_autograd(*values)
-        ctx.set_materialize_grads(False)
-        derivative.keep(ctx, values, outputs)
-        return outputs
-
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        found = derivative.backward(ctx, *gradients)
-        needs = enumerate(ctx.needs_input_grad)
-        return tuple(found[k] if need and k < len(found) else None for k, need in needs)
-
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    function: Any = type(f"Nativeops_{name}_", (torch.autograd.Function,), methods)
-
-    def kernel(*values: Any) -> tuple[Tensor, ...]:
+    def _autograd_kernel(self, *values: Any) -> tuple[Tensor, ...]:
         if not (torch.is_grad_enabled() and any(map(_requires_grad, values))):
-            return below_autograd(*values)
+            return self._below_autograd(values)
         if torch._C._are_functorch_transforms_active():
             raise NotImplementedError(
                 "torch.func's grad, vjp and jacrev do not work through nativeops: use backward(), "
                 "torch.autograd.grad or torch.autograd.functional.jacobian"
             )
-        given = arguments(*values)
-        derivative.request(given)
-        outputs: tuple[Tensor, ...] = function.apply(*vars(given).values())
-        return outputs
+        given = dict(zip(self.names, values, strict=True))
+        if self.gradient:
+            self.request(given)
+        return self._function.apply(*given.values())  # type: ignore[no-any-return]
 
-    return kernel
+    def _forward(self, ctx: Any, *values: Any) -> tuple[Tensor, ...]:
+        results = self._below_autograd(values)
+        ctx.set_materialize_grads(False)
+        if self.gradient:
+            given = dict(zip(self.names, values, strict=True))
+            self.keep(ctx, given, dict(zip(self.outputs, results, strict=True)))
+        return results
+
+    def _backward(self, ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        if not self.gradient:
+            raise NotImplementedError("nativeops has first derivatives only: its backward has none")
+        needed = [name for name, need in zip(self.names, ctx.needs_input_grad, strict=True) if need]
+        named = {f"d_{name}": each for name, each in zip(self.outputs, gradients, strict=True)}
+        found = self.differentiate(ctx, named, needed)
+        return tuple(found.get(f"d_{name}") if name in needed else None for name in self.names)
+
+
+def kept(ctx: Any) -> Values:
+    """What `Operator.keep` has saved."""
+    return {**ctx.rest, **dict(zip(ctx.names, ctx.saved_tensors, strict=True))}
+
+
+def _requires_grad(value: object) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad
 
 
 def _autograd_comes_first(values: tuple[Any, ...]) -> bool:
@@ -101,58 +162,3 @@ def _autograd_comes_first(values: tuple[Any, ...]) -> bool:
         or torch._C._are_functorch_transforms_active()
         or torch._C._get_tracing_state() is not None
     )
-
-
-def define(
-    name: str,
-    arguments: type[Arguments],
-    allocate: Callable[[Arguments], Sequence[Tensor]],
-    compute: Callable[..., None],
-    *,
-    outputs: int,
-    derivative: Derivative = _NO_DERIVATIVE,
-) -> Operator:
-    """Defines torch.ops.nativeops.<name>.
-
-    `allocate(arguments)` makes the outputs, the first of them on the call's device, and is the
-    shape function too. `compute(arguments, place, *outputs)` fills them. An output that was not
-    asked for is `absent`.
-    """
-
-    def kernel(*values: Any) -> tuple[Tensor, ...]:
-        given = arguments(*values)
-        results = allocate(given)
-        for result in results:
-            advise_huge_pages(result)
-        compute(given, TorchPlace(results[0].device), *results)
-        return tuple(results)
-
-    def shapes(*values: Any) -> tuple[Tensor, ...]:
-        return tuple(allocate(arguments(*values)))
-
-    declared = fields(arguments)  # type: ignore[arg-type]
-    inputs = ", ".join(f"{_SCHEMA_TYPES[field.type]} {field.name}" for field in declared)
-    tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order)
-    _LIBRARY.define(f"{name}({inputs}) -> ({', '.join(['Tensor'] * outputs)})", tags=tags)
-    operator: Operator = getattr(torch.ops.nativeops, name).default
-    _LIBRARY.impl(name, kernel, "CPU")
-    _LIBRARY.impl(name, kernel, "CUDA")
-    autograd_kernel = _autograd_kernel(name, arguments, operator, derivative)
-    _LIBRARY.impl(name, autograd_kernel, "Autograd")
-    torch.library.register_fake(f"nativeops::{name}", shapes, lib=_LIBRARY)
-
-    def call(*values: Any) -> tuple[Tensor, ...]:
-        # A trip through the dispatcher costs as much as a small call's arithmetic.
-        return autograd_kernel(*values) if _autograd_comes_first(values) else operator(*values)
-
-    return call
-
-
-def absent(like: Tensor) -> Tensor:
-    """Stands for an output that was not asked for."""
-    return like.new_empty(0)
-
-
-def status_for(scores: Tensor) -> Tensor:
-    """A status per sequence. Every call has one, since a recording of failures goes by it."""
-    return scores.new_empty(scores.shape[1], dtype=torch.int32)

@@ -1,19 +1,22 @@
-"""Shows PyTorch's tensors, threads, streams and allocator to the low-level layer."""
+"""Shows PyTorch's tensors, threads, streams and allocator to the call layer."""
 
 import ctypes
 import mmap
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nativeops import _place
-from nativeops._call import choice
-from nativeops._library import lib
-from nativeops._memory import Array
+from nativeops._core.convert import choice
+from nativeops._core.descriptions import DTYPES, Argument
+from nativeops._core.library import lib
+from nativeops._core.memory import Array
+from nativeops._core.place import CPU, CUDA, CUDA_MEMORY, HOST_MEMORY, Description, Place
+from nativeops.torch._tensors import TORCH_DTYPES, as_mask, check_range, int32, to_device
 
-_DTYPES = {torch.float32: _place.FLOAT32, torch.int32: _place.INT32, torch.uint8: _place.UINT8}
+_CODES = {dtype: DTYPES[name] for name, dtype in TORCH_DTYPES.items()}
 _LSTM_PATHS = {
     "default": lib.NOPS_LSTM_PATH_DEFAULT,
     "per_frame": lib.NOPS_LSTM_PATH_PER_FRAME,
@@ -37,39 +40,70 @@ def advise_huge_pages(tensor: Tensor) -> None:
         _madvise(tensor.data_ptr() + skipped, pages * mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
 
 
-class TorchPlace(_place.Place):
-    """One call's device, with PyTorch's thread count or current stream."""
+class TorchPlace(Place):
+    """One call's device, with PyTorch's thread count or current stream.
+
+    With `rounds_gradients`, the gradient of a 16-bit input has its dtype, not float32.
+    """
 
     library = "torch"
     cuda_lstm_path = _LSTM_PATHS["default"]
 
-    def __init__(self, device: torch.device) -> None:
-        self.torch_device = device
+    def __init__(self, device: torch.device, rounds_gradients: bool = False) -> None:
+        self.torch_device, self.rounds_gradients = device, rounds_gradients
         if device.type == "cuda":
-            self.backend = _place.CUDA
-            self.device = device.index
-            self.stream = torch.cuda.current_stream(device).cuda_stream
+            self.backend, self.device = CUDA, device.index
             self.allow_tf32 = _allows_tf32()
             self.lstm_path = self.cuda_lstm_path
         else:
             self.threads = torch.get_num_threads()
 
-    def current(self) -> AbstractContextManager[object]:
-        return torch.cuda.device(self.device) if self.backend == _place.CUDA else super().current()
+    def stream(self) -> int:
+        return int(torch.cuda.current_stream(self.torch_device).cuda_stream)
 
-    def describe(self, array: Any) -> _place.Description:
-        memory = _place.HOST_MEMORY if array.is_cpu else _place.CUDA_MEMORY
-        return array.data_ptr(), _DTYPES[array.dtype], memory, array.shape, array.stride()
+    def current(self) -> AbstractContextManager[object]:
+        return torch.cuda.device(self.device) if self.backend == CUDA else super().current()
+
+    def convert(self, argument: Argument, value: Tensor) -> Tensor:
+        if argument.holds == "integers":
+            return to_device(int32(argument.name, value), self.torch_device)
+        if argument.holds == "mask":
+            return to_device(as_mask(value), self.torch_device)
+        if argument.fits(value.shape, value.stride()):
+            return value
+        return value.clone(memory_format=torch.contiguous_format)
+
+    def check_lengths(self, name: str, lengths: Tensor | None, limit: int) -> None:
+        """Refuses bad lengths on their way to a GPU, where C could only set a status."""
+        if self.backend != CPU and lengths is not None and lengths.is_cpu:
+            check_range(name, int32(name, lengths), limit)
+
+    def describe(self, array: Any) -> Description:
+        memory = HOST_MEMORY if array.is_cpu else CUDA_MEMORY
+        return array.data_ptr(), _CODES[array.dtype], memory, array.shape, array.stride()
+
+    def empty(self, argument: Argument, shape: Sequence[int], like: Tensor | None) -> Tensor:
+        dtype = TORCH_DTYPES[argument.dtypes[0]]
+        if like is None:
+            return torch.empty(shape, dtype=dtype, device=self.torch_device)
+        return self.gradient_for(like, shape, like.dtype if self.rounds_gradients else dtype)
+
+    @staticmethod
+    def gradient_for(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """An uninitialised gradient whose first two axes lie in memory as its input's do.
+
+        Autograd then keeps it as the .grad of transposed weights or batch-major data, uncopied.
+        """
+        if len(shape) > 1 and like.stride(0) < like.stride(1):
+            strides = (1, shape[0]) if len(shape) == 2 else (shape[2], shape[0] * shape[2], 1)
+            return like.new_empty_strided(shape, strides, dtype=dtype)
+        return like.new_empty(shape, dtype=dtype)
 
     def allocate(self, count: int) -> Tensor:
         return torch.empty(count, dtype=torch.uint8, device=self.torch_device)
 
     def from_numpy(self, array: Array) -> Tensor:
         return torch.from_numpy(array).to(self.torch_device)
-
-    def to_numpy(self, array: Any) -> Array:
-        values: Array = array.numpy(force=True)
-        return values
 
 
 def _allows_tf32() -> bool:

@@ -20,7 +20,7 @@ from torch_helpers import (
 
 import nativeops
 import nativeops.torch as nt
-from nativeops import _fsa
+from nativeops._ops import fsa as _fsa
 
 FRAMES, LABELS, STATES = 7, 5, 4
 kinds = st.sampled_from(["cost", "log_prob", "logits"])

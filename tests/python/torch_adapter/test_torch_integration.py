@@ -15,7 +15,7 @@ from torch_helpers import VARIANTS, every_device, needs_gpu, twins
 
 import nativeops
 import nativeops.torch as nt
-from nativeops import _call
+from nativeops._core import calls as call_layer
 
 FSA = nativeops.hmm_fsa([[1, 2], [3, 0]], [2, 1], loop=0.3)
 LENGTHS = torch.tensor([5, 3])
@@ -86,13 +86,13 @@ def test_backward_repeats_scales_and_accumulates(device, loss_of):
 @pytest.mark.parametrize("name", ["ctc", "full_sum"])
 @pytest.mark.parametrize("factor", [1, 0.5])
 def test_the_gradient_of_forward_becomes_grad_without_a_copy(name, factor, monkeypatch):
-    written, run = [], _call.run
+    written, run = [], call_layer.run
 
     def spy(entry, place, tensors, *rest, **options):
         written.append(tensors["d_scores"].data_ptr())
         run(entry, place, tensors, *rest, **options)
 
-    monkeypatch.setattr(_call, "run", spy)
+    monkeypatch.setattr(call_layer, "run", spy)
     x = leaf()
     (factor * LOSSES[name](x)).backward()
     assert written == [x.grad.data_ptr()]

@@ -17,10 +17,8 @@ from torch_helpers import (
     twins,
 )
 
+import nativeops
 import nativeops.torch as nt
-from nativeops import _call
-from nativeops.torch._lstm_operator import saved_bytes
-from nativeops.torch._place import TorchPlace
 
 
 def call_form(form, t, gate_order, **options):
@@ -129,12 +127,16 @@ def test_backward_does_not_keep_z():
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("batch", [1, 15, 16, 63, 64])
 def test_shape_function_agrees_with_the_size_query(variant, batch):
-    options = {"variant": _call.VARIANTS[variant], "training": 1}
     for frames in (0, 1, 16, 17, 32, 33, 64, 65):
-        shapes = {"x": (frames, batch, 2), "w_in": (2, 12), "w": (3, 12), "y": (frames, batch, 3)}
-        tensors = {name: torch.empty(shape) for name, shape in shapes.items()}
-        sizes = _call.sizes("lstm_forward", TorchPlace(torch.device("cpu")), tensors, options)
-        assert saved_bytes(variant, frames, batch, 3) == sizes.saved_bytes
+        x, w = torch.zeros(frames, batch, 2), torch.zeros(5, 12)
+        arguments = (x, None, None, w[2:], w[:2], *[None] * 8, variant, "gifo", 0, 1, True)
+        saved = torch.ops.nativeops.lstm(*arguments)[3]
+        if variant == "lowmem":
+            queried = nativeops.lstm_lowmem(x, w, None).saved_bytes
+        else:
+            function = nativeops.lstm2 if variant == "lstm2" else nativeops.lstm_generic
+            queried = function(x @ w[:2], w[2:]).saved_bytes
+        assert saved.numel() == -(-queried // 64) * 64
 
 
 @pytest.mark.parametrize(

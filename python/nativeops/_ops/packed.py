@@ -5,37 +5,28 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from nativeops import _convert, _pickling
-from nativeops._call import GATE_ORDERS, choice
-from nativeops._context import context_for
-from nativeops._library import check, ffi, lib
-from nativeops._place import HOST, Place
-from nativeops._structs import StructType
+from nativeops._core.calls import arguments_for, execute
+from nativeops._core.descriptions import ENTRIES
+from nativeops._core.place import HOST, Place
+from nativeops._ops import pickling
 
-_PACK = StructType("nops_lstm_pack_args")
+PACK = ENTRIES["lstm_pack"]
+WEIGHTS = tuple(name for name, argument in PACK.inputs.items() if argument.dtypes)
 
 
-def convert_weights(w: ArrayLike, w_in: ArrayLike | None, b: ArrayLike | None) -> dict[str, Any]:
-    """An LSTM's weights as C takes them."""
-    if b is not None and w_in is None:
+def convert_weights(values: dict[str, Any]) -> dict[str, Any]:
+    """Takes an LSTM's weights out of `values`, and gives them as C takes them."""
+    weights, _ = arguments_for(PACK, HOST, {name: values.pop(name, None) for name in WEIGHTS})
+    if "b" in weights and "w_in" not in weights:
         raise ValueError("b is the bias of w_in, which is absent: add it to z instead")
-    return {
-        "w": _convert.floats("w", w, 2, either_major=True),
-        "w_in": None if w_in is None else _convert.floats("w_in", w_in, 2, either_major=True),
-        "b": _convert.optional_floats("b", b, 1),
-    }
+    return weights
 
 
-def pack(place: Place, weights: Mapping[str, Any], gate_order: int) -> Any:
+def pack(place: Place, weights: Mapping[str, Any], gate_order: str) -> Any:
     """The `packed` buffer for w, w_in and b, as an array of a place on the CPU."""
-    context = context_for(place)
-    args, raw = _PACK.fill(place, weights, {"gate_order": gate_order})
-    sizes = ffi.new("nops_sizes*")
-    check(lib.nops_lstm_pack_sizes(context, args, sizes))
-    buffer = place.allocate(sizes.result_bytes)
-    _PACK.put(raw, place, {"packed": buffer})
-    check(lib.nops_lstm_pack(context, args))
-    return buffer
+    tensors, options = arguments_for(PACK, place, {**weights, "gate_order": gate_order})
+    execute(PACK, place, tensors, options)
+    return tensors["packed"]
 
 
 class PackedLstmWeights:
@@ -49,14 +40,11 @@ class PackedLstmWeights:
         b: ArrayLike | None = None,
         gate_order: str = "gifo",
     ) -> None:
-        order = choice("gate_order", gate_order, GATE_ORDERS)
         self._gate_order = gate_order
         # Backward, pickles and recordings need the plain weights.
-        self._weights: dict[str, Any] = {
-            name: None if array is None else array.copy("K")
-            for name, array in convert_weights(w, w_in, b).items()
-        }
-        self._buffer = pack(HOST, self._weights, order)
+        weights = convert_weights({"w": w, "w_in": w_in, "b": b})
+        self._weights = {name: array.copy("K") for name, array in weights.items()}
+        self._buffer = pack(HOST, self._weights, gate_order)
 
     @property
     def gate_order(self) -> str:
@@ -71,14 +59,13 @@ class PackedLstmWeights:
     @property
     def inputs(self) -> int | None:
         """I, or None without an input projection."""
-        w_in = self._weights["w_in"]
-        return None if w_in is None else int(w_in.shape[0])
+        return len(self._weights["w_in"]) if "w_in" in self._weights else None
 
     def __getstate__(self) -> dict[str, Any]:
-        return _pickling.state_of(self._weights) | {"gate_order": self._gate_order}
+        return pickling.state_of(self._weights) | {"gate_order": self._gate_order}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        arrays = _pickling.arrays_of("PackedLstmWeights", state)
+        arrays = pickling.arrays_of("PackedLstmWeights", state)
         PackedLstmWeights.__init__(self, gate_order=state["gate_order"], **arrays)
 
     def __repr__(self) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 import cffi
 
-_PACKAGE = Path(__file__).resolve().parent
+_PACKAGE = Path(__file__).resolve().parents[1]
 _CHECKOUT = _PACKAGE.parents[1]
 _WHEEL_LIBRARIES = ".nativeops.mesonpy.libs"
 

@@ -1,14 +1,16 @@
 """Host buffers: aligned arrays, and the scratch that each thread reuses."""
 
 import contextlib
+import math
 import mmap
 import threading
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nativeops._library import ffi
+from nativeops._core.library import ffi
 
 Array: TypeAlias = NDArray[Any]
 
@@ -36,11 +38,9 @@ def aligned_bytes(count: int) -> Array:
     return raw[first : first + count]
 
 
-def empty(shape: tuple[int, ...], dtype: type[np.generic] = np.float32) -> Array:
-    """An uninitialised array of 4-byte elements, aligned if it is large."""
-    count = 4
-    for extent in shape:
-        count *= extent
+def empty(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+    """An uninitialised array, aligned if it is large."""
+    count = math.prod(shape) * dtype.itemsize
     if count < _SMALL_BYTES:
         return np.empty(shape, dtype)
     return aligned_bytes(count).view(dtype).reshape(shape)

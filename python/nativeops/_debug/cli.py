@@ -7,10 +7,10 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 
-from nativeops._info import build_info, gpu_count
-from nativeops._library import VERSION
-from nativeops._replay import DEFAULT_TOLERANCE, replay_each
-from nativeops._selftest import TOLERANCE, selftest
+from nativeops._core.library import VERSION
+from nativeops._debug.info import build_info, gpu_count
+from nativeops._debug.replay import DEFAULT_TOLERANCE, replay_each
+from nativeops._debug.selftest import TOLERANCE, selftest
 
 
 def _say(line: str) -> None:

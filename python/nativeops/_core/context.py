@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from nativeops._library import check, ffi, lib
-from nativeops._place import HOST, Place
+from nativeops._core.library import check, ffi, lib
+from nativeops._core.place import HOST, Place
 
 
 def simd_paths() -> dict[str, int]:

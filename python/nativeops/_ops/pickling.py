@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from nativeops._memory import Array
+from nativeops._core.memory import Array
 
 _VERSION = 1
 

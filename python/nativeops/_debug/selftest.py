@@ -7,19 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from nativeops import _reference
-from nativeops._builders import batch_fsas, ctc_fsa, hmm_fsa, staircase_fsa
-from nativeops._call import KINDS, VARIANTS
-from nativeops._context import simd_paths
-from nativeops._cuda import CudaPlace
-from nativeops._fsa import Fsa
-from nativeops._info import gpu_count
-from nativeops._library import DeviceError, lib
-from nativeops._manifest import FSA_FIELDS
-from nativeops._memory import Array
-from nativeops._packed import pack
-from nativeops._place import Place
-from nativeops._replay import difference, evaluate
+from nativeops._core.context import simd_paths
+from nativeops._core.descriptions import ENTRIES
+from nativeops._core.library import DeviceError, lib
+from nativeops._core.memory import Array
+from nativeops._core.place import Place
+from nativeops._debug import reference
+from nativeops._debug.cuda import CudaPlace
+from nativeops._debug.info import gpu_count
+from nativeops._debug.manifest import FSA_FIELDS
+from nativeops._debug.replay import difference, evaluate
+from nativeops._ops.builders import batch_fsas, ctc_fsa, hmm_fsa, staircase_fsa
+from nativeops._ops.fsa import Fsa
+from nativeops._ops.packed import pack
 
 TOLERANCE = 2e-5  # the automata's stated 1e-5, and as much for float32 sums of gradients
 _FWDBWD_FACTOR = 10  # its stated bound is ten times the others'
@@ -70,12 +70,13 @@ def _lstm_cases(rng: np.random.Generator) -> Iterator[Case]:
         "mask": (rng.random((frames, batch)) < 0.8).astype(np.uint8),
         "d_y": normal(frames, batch, cells, scale=0.1),
     }
+    variants = ENTRIES["lstm_forward"].inputs["variant"].choices
     for variant, step in (("lstm2", 1), ("generic", -1), ("lowmem", -1)):
-        truth = _reference.lstm(given, step)
+        truth = reference.lstm(given, step)
         known = given | {name: truth[name].astype(np.float32) for name in ("z", "y")}
         data, d_data = ("z", "d_z") if variant == "generic" else ("x w_in b", "d_x d_w_in d_b")
         inputs = _pick(known, f"{data} w y0 c0 mask")
-        options = {"variant": VARIANTS[variant], "step": step, "training": 1}
+        options = {"variant": variants[variant], "step": step, "training": 1}
         outputs = _pick(truth, "y y_final c_final")
         yield Case(f"{variant} forward", "lstm_forward", inputs, options, outputs)
         if variant == "lstm2":
@@ -98,7 +99,8 @@ def _graph(rng: np.random.Generator, labels: int) -> Fsa:
 
 def _automaton_cases(rng: np.random.Generator) -> Iterator[Case]:
     frames, batch, labels = 45, 19, 21
-    logits = rng.standard_normal((frames, batch, labels)).astype(np.float32)
+    # Multiples of 1/32, which the 16-bit dtypes hold exactly.
+    logits = np.round(32 * rng.standard_normal((frames, batch, labels), np.float32)) / 32
     log_probs = logits - np.logaddexp.reduce(logits.astype(np.float64), axis=2, keepdims=True)
     lengths = rng.integers(frames - 10, frames + 1, batch).astype(np.int32)
     real = np.arange(frames)[:, None] < lengths
@@ -106,7 +108,7 @@ def _automaton_cases(rng: np.random.Generator) -> Iterator[Case]:
     targets = rng.integers(1, labels, (batch, 17)).astype(np.int32)
     target_lens = rng.integers(1, 18, batch).astype(np.int32)
     scores = {"scores": logits, "lengths": lengths}
-    kind = {"kind": KINDS["logits"]}
+    kind = {"kind": ENTRIES["full_sum"].inputs["kind"].choices["logits"]}
 
     graphs = {
         "CTC": ctc_fsa(targets, target_lens),
@@ -116,7 +118,7 @@ def _automaton_cases(rng: np.random.Generator) -> Iterator[Case]:
         "shared graph": _graph(rng, labels),
     }
     for shape, fsa in graphs.items():
-        truth = _reference.paths(log_probs, fsa, lengths, d_loss)
+        truth = reference.paths(log_probs, fsa, lengths, d_loss)
         truth["status"] = np.zeros(batch, np.int32)
         softmax = np.exp(log_probs) * real[..., None]
         truth["d_scores"] = d_loss[:, None] * (softmax - truth["posteriors"])
@@ -134,6 +136,10 @@ def _automaton_cases(rng: np.random.Generator) -> Iterator[Case]:
             outputs = _pick(truth, "loss status d_scores posteriors" + more)
             inputs = inputs | {"d_loss": d_loss}
             yield Case(f"{name} gradient, {shape}", f"{name}_gradient", inputs, kind, outputs)
+            for dtype in ("float16", "bfloat16") if shape == "CTC" else ():
+                narrow = inputs | {"scores": logits.astype(dtype)}
+                rounded = outputs | {"d_scores": outputs["d_scores"].astype(dtype)}
+                yield Case(f"{name} gradient, {dtype}", f"{name}_gradient", narrow, kind, rounded)
 
         costs = {"am_scores": -log_probs.astype(np.float32), "float_idx": real.astype(np.float32)}
         outputs = _pick(truth, "fwdbwd obs_scores status")
@@ -146,15 +152,15 @@ def _automaton_cases(rng: np.random.Generator) -> Iterator[Case]:
 def _check(backend: str, place: Place, case: Case) -> Check:
     # Poisoned, so that an element that is not written shows.
     blanks: dict[str, Any] = {
-        name: np.full(a.shape, np.nan, np.float32)
-        if a.dtype.kind == "f"
-        else np.full(a.shape, -7, np.int32)
+        name: np.full(a.shape, -7, np.int32)
+        if a.dtype.kind == "i"
+        else np.full(a.shape, np.nan, a.dtype if a.itemsize == 2 else np.float32)
         for name, a in case.expected.items()
     }
     inputs = dict(case.inputs)
     try:
         if case.name == "lstm2 packed":
-            inputs["packed"] = pack(place, {k: inputs.pop(k) for k in ("w", "w_in", "b")}, 0)
+            inputs["packed"] = pack(place, {k: inputs.pop(k) for k in ("w", "w_in", "b")}, "gifo")
         outputs, _ = evaluate(case.operation, place, inputs, blanks, case.options)
     except (ValueError, TypeError, RuntimeError, MemoryError) as error:
         return Check(backend, case.name, math.inf, str(error))

@@ -1,21 +1,30 @@
 """Turns what users pass into arrays that C takes. An array that already fits is not copied."""
 
+import contextlib
 import operator
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nativeops._memory import Array
+from nativeops._core.descriptions import DTYPES, Argument
+from nativeops._core.dlpack import BFLOAT16, from_dlpack
+from nativeops._core.memory import Array
 
-_FLOAT32 = np.dtype(np.float32)
-_INT32 = np.dtype(np.int32)
-_UINT8 = np.dtype(np.uint8)
+NUMPY_DTYPES = {name: np.dtype(name) for name in DTYPES}
+DTYPE_NAMES = {dtype: name for name, dtype in NUMPY_DTYPES.items()}
 
 
-def _on_host(value: Any) -> Any:
-    """A PyTorch tensor as one that NumPy can read, wherever it lives. Others pass through."""
-    return value.detach().cpu() if hasattr(value, "detach") and hasattr(value, "cpu") else value
+def _as_array(value: Any) -> Array:
+    if hasattr(value, "detach") and hasattr(value, "cpu"):  # a PyTorch tensor, on any device
+        value = value.detach().cpu()
+    if not hasattr(value, "__dlpack__"):
+        return np.asarray(value)
+    if hasattr(value, "__array__"):  # which may fetch from a device too, but may lack bfloat16
+        with contextlib.suppress(TypeError):
+            return np.asarray(value)
+    return from_dlpack(value)
 
 
 def numbers(name: str, value: ArrayLike, rank: int | None) -> Array:
@@ -24,10 +33,10 @@ def numbers(name: str, value: ArrayLike, rank: int | None) -> Array:
         if value is None:
             raise TypeError(f"{name} must be an array, got None")
         try:
-            value = np.asarray(_on_host(value))
-        except (ValueError, TypeError, RuntimeError) as error:
+            value = _as_array(value)
+        except (ValueError, TypeError, RuntimeError, BufferError) as error:
             raise TypeError(f"{name} cannot be read as an array: {error}") from None
-    if value.dtype.kind not in "fiub":
+    if value.dtype.kind not in "fiub" and value.dtype != BFLOAT16:
         if value.dtype.kind == "O" and all(isinstance(item, int) for item in value.flat):
             raise ValueError(f"{name} holds an integer that does not fit int32")
         raise TypeError(f"{name} must hold real numbers, got dtype {value.dtype}")
@@ -37,32 +46,33 @@ def numbers(name: str, value: ArrayLike, rank: int | None) -> Array:
     return value
 
 
-def floats(name: str, value: ArrayLike, rank: int, *, either_major: bool = False) -> Array:
-    """float32 with a dense last axis or, with `either_major`, a row- or column-major matrix."""
-    array = numbers(name, value, rank)
-    if array.dtype == _FLOAT32 and array.flags.aligned:
-        strides = array.strides
-        if either_major:
-            rows, columns = array.shape
-            if (strides[1] == 4 and strides[0] >= 4 * columns) or (
-                strides[0] == 4 and strides[1] >= 4 * rows
-            ):
-                return array
-        elif strides[-1] == 4:
-            return array
+def array_for(argument: Argument, value: ArrayLike) -> Array:
+    """A NumPy array of a rank, dtype and layout that an entry point takes for its argument."""
+    array = numbers(argument.name, value, len(argument.axes))
+    dtype = DTYPE_NAMES.get(array.dtype)
+    if dtype in argument.dtypes:
+        fits = array.flags.aligned and argument.fits(array.shape, array.strides, array.itemsize)
+        return array if fits else array.copy()
+    if argument.holds == "integers":
+        return integers(argument.name, array, None)
+    if argument.holds == "floats":
+        return floats(argument.name, array, None)
+    if array.dtype.kind == "b":
+        return array.view(np.uint8)
+    # In a mask zeros stay zeros, ones stay ones, and the rest stays neither.
+    return 2 * (array != 0).astype(np.int32) - (array == 1)
+
+
+def floats(name: str, value: ArrayLike, rank: int | None) -> Array:
+    """Row-major float32."""
     with np.errstate(over="ignore"):  # a float64 beyond float32 is as good as infinite
-        return np.array(array, np.float32, order="C")
-
-
-def optional_floats(name: str, value: ArrayLike | None, rank: int) -> Array | None:
-    """`floats`, or None."""
-    return None if value is None else floats(name, value, rank)
+        return np.require(numbers(name, value, rank), np.float32, "CA")
 
 
 def integers(name: str, value: ArrayLike, rank: int | None) -> Array:
     """int32. A value that would change is an error."""
     array = numbers(name, value, rank)
-    if array.dtype == _INT32 and array.flags.aligned:
+    if array.dtype == np.int32 and array.flags.aligned:
         return array
     if array.dtype.kind == "b":
         raise TypeError(f"{name} must hold integers, got dtype bool")
@@ -78,16 +88,11 @@ def integers(name: str, value: ArrayLike, rank: int | None) -> Array:
     return converted
 
 
-def optional_integers(name: str, value: ArrayLike | None, rank: int) -> Array | None:
-    """`integers`, or None."""
-    return None if value is None else integers(name, value, rank)
-
-
 def label_rows(
     name: str, value: Any, lens_name: str, lens: ArrayLike | None
 ) -> tuple[Array, Array | None]:
     """(B, L) labels and their lengths. A list of rows of unequal length is padded."""
-    counts = optional_integers(lens_name, lens, 1)
+    counts = None if lens is None else integers(lens_name, lens, 1)
     if not isinstance(value, list | tuple):
         return integers(name, value, 2), counts
     rows = [integers(f"{name}[{b}]", row, 1) for b, row in enumerate(value)]
@@ -103,19 +108,11 @@ def label_rows(
     return padded, counts
 
 
-def mask_of(name: str, value: ArrayLike | None) -> Array | None:
-    """A (T, B) mask in one of C's dtypes. Zeros stay zeros and ones stay ones."""
-    if value is None:
-        return None
-    array = numbers(name, value, 2)
-    if array.dtype.kind == "b":
-        return array.view(np.uint8)
-    if array.dtype in (_FLOAT32, _INT32, _UINT8) and array.flags.aligned:
-        return array
-    with np.errstate(over="ignore"):
-        converted = array.astype(np.float32)
-    converted[(converted == 0) & (array != 0)] = np.finfo(np.float32).tiny
-    return converted
+def choice(name: str, value: object, table: Mapping[str, int]) -> int:
+    """The C constant for an option that is given by name."""
+    if isinstance(value, str) and value in table:
+        return table[value]
+    raise ValueError(f"{name} must be one of {', '.join(map(repr, table))}, got {value!r}")
 
 
 def integer(name: str, value: Any) -> int:
@@ -135,6 +132,8 @@ def byte_count(name: str, value: Any) -> int:
 
 def flag(name: str, value: Any) -> bool:
     """The truth of anything but text, where "False" would be true."""
+    if isinstance(value, bool):
+        return value
     is_text_array = isinstance(value, np.ndarray) and value.dtype.kind in "SU"
     if isinstance(value, str | bytes) or is_text_array:
         raise TypeError(f"{name} must be True or False, got the string {value!r}")

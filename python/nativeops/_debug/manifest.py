@@ -11,9 +11,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nativeops._call import ENTRIES
-from nativeops._dump import open_regular
-from nativeops._fsa import FIELDS
+from nativeops._core.convert import NUMPY_DTYPES
+from nativeops._core.descriptions import DTYPES, ENTRIES
+from nativeops._debug.dump import open_regular
+from nativeops._ops.fsa import FIELDS
 
 FORMAT = "nativeops-call"
 VERSION = 1
@@ -45,7 +46,7 @@ class Layout:
     @property
     def nbytes(self) -> int:
         """The size of its data."""
-        return math.prod(self.shape) * (1 if self.dtype == "uint8" else 4)
+        return math.prod(self.shape) * NUMPY_DTYPES[self.dtype].itemsize
 
 
 @dataclass
@@ -94,7 +95,7 @@ def _layout(name: str, content: Any) -> Layout:
             raise ValueError(f"the {key} of {name} is {values!r}")
         return values
 
-    if type(content) is not dict or content.get("dtype") not in ("float32", "int32", "uint8"):
+    if type(content) is not dict or content.get("dtype") not in list(DTYPES):
         raise ValueError(f"{name} has no dtype that an operation takes")
     shape, axes = integers("shape"), integers("axes")
     if len(shape) > 4 or sorted(axes) != list(range(len(shape))):
@@ -120,10 +121,12 @@ def _parse(content: Any) -> Manifest:
     entry = ENTRIES.get(manifest.operation)
     if entry is None:
         raise ValueError(f"unknown operation {manifest.operation!r}")
+    options = {name for name, each in entry.inputs.items() if not (each.dtypes or "." in name)}
     for name, value in manifest.options.items():
-        if name not in entry.struct.options or type(value) is not int:
+        if name not in options - {"stream"} or type(value) is not int:
             raise ValueError(f"{entry.name} has no option {name} = {value!r}")
-    inputs = set(entry.struct.offsets) - entry.outputs - {"scratch", "packed"}
+    # Any of the struct's tensors: a backward call holds inputs of its forward call too.
+    inputs = entry.struct.offsets.keys() - entry.outputs - {"scratch", "packed"}
     if "fsa.buffer" in inputs:
         inputs = inputs - {"fsa.buffer"} | set(FSA_FIELDS)
     for tensors, known in ((manifest.inputs, inputs), (manifest.outputs, entry.outputs)):

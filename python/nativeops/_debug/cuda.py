@@ -9,10 +9,10 @@ from typing import Any
 import cffi
 import numpy as np
 
-from nativeops._context import context_for
-from nativeops._library import DeviceError
-from nativeops._memory import Array, address_of
-from nativeops._place import CUDA, CUDA_MEMORY, HOST, Description, Place
+from nativeops._core.context import context_for
+from nativeops._core.library import DeviceError
+from nativeops._core.memory import Array, address_of
+from nativeops._core.place import CUDA, CUDA_MEMORY, HOST, Description, Place
 
 _ffi: Any = cffi.FFI()
 _DECLARATIONS = """

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from nativeops._fsa import Fsa
-from nativeops._memory import Array
+from nativeops._core.memory import Array
+from nativeops._ops.fsa import Fsa
 
 
 def _sigmoid(a: Array) -> Array:

@@ -17,14 +17,14 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nativeops import _convert
-from nativeops._automata import BaumWelchResult, fast_baum_welch
-from nativeops._memory import Array
+from nativeops._core import convert
+from nativeops._core.memory import Array
+from nativeops._ops.automata import BaumWelchResult, fast_baum_welch
 
 _MAGIC = b"NativeOp_dump"
 _MAX_RANK = 32
 _MAX_NAME = 32
-_NAMES = ["bool", "float16", "float32", "float64"]
+_NAMES = ["bool", "bfloat16", "float16", "float32", "float64"]
 _NAMES += [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _DTYPES: dict[str, np.dtype[Any]] = {name: np.dtype(name).newbyteorder("<") for name in _NAMES}
 _DTYPES |= {"float": _DTYPES["float32"], "double": _DTYPES["float64"], "int": _DTYPES["int32"]}
@@ -129,7 +129,7 @@ def dump_pieces(array: Array) -> tuple[bytes, Array]:
 
 def save_dump(path: str | os.PathLike[str], array: ArrayLike) -> None:
     """Writes an array as a dump file, in its own dtype. The file appears whole or not at all."""
-    write_whole(Path(path), dump_pieces(_convert.numbers("array", array, None)))
+    write_whole(Path(path), dump_pieces(convert.numbers("array", array, None)))
 
 
 def replay_baum_welch(prefix: str | os.PathLike[str]) -> BaumWelchResult:

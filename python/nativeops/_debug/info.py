@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from nativeops._context import describe_context, simd_paths
-from nativeops._library import VERSION, DeviceError, ffi, lib, library_path, text_of
-from nativeops._place import CUDA, HOST, Place
+from nativeops._core.context import describe_context, simd_paths
+from nativeops._core.library import VERSION, DeviceError, ffi, lib, library_path, text_of
+from nativeops._core.place import CUDA, HOST, Place
 
 
 def gpu_count() -> tuple[int, str | None]:

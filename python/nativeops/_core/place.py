@@ -4,23 +4,20 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias
 
-import numpy as np
-
-from nativeops._library import lib
-from nativeops._memory import Array, address_of, aligned_bytes, host_scratch
+from nativeops._core.convert import DTYPE_NAMES, NUMPY_DTYPES, array_for, numbers
+from nativeops._core.descriptions import DTYPES, Argument
+from nativeops._core.library import lib
+from nativeops._core.memory import Array, address_of, aligned_bytes, empty, host_scratch
 
 CPU: int = lib.NOPS_BACKEND_CPU
 CUDA: int = lib.NOPS_BACKEND_CUDA
 HOST_MEMORY: int = lib.NOPS_MEMORY_HOST
 CUDA_MEMORY: int = lib.NOPS_MEMORY_CUDA
-FLOAT32: int = lib.NOPS_FLOAT32
-INT32: int = lib.NOPS_INT32
-UINT8: int = lib.NOPS_UINT8
 
 # (address, dtype, memory, shape, strides in elements)
 Description: TypeAlias = tuple[int, int, int, Sequence[int], Sequence[int]]
 
-_DTYPES = {np.dtype(np.float32): FLOAT32, np.dtype(np.int32): INT32, np.dtype(np.uint8): UINT8}
+_CODES = {dtype: DTYPES[name] for dtype, name in DTYPE_NAMES.items()}
 
 
 class Place:
@@ -29,22 +26,35 @@ class Place:
     library = "numpy"  # for recordings, and to keep prepared automata of two libraries apart
     backend = CPU
     device = 0
-    stream = 0  # a cudaStream_t
     threads = 0  # 0 follows set_num_threads
     simd = 0  # 0 follows $NATIVEOPS_SIMD
     allow_tf32 = False
     lstm_path = 0
 
+    def stream(self) -> int:
+        """The cudaStream_t that a call is enqueued on."""
+        return 0
+
     def current(self) -> AbstractContextManager[object]:
         """Makes the device the thread's current one, or C's switch back would initialise GPU 0."""
         return nullcontext()
 
+    def convert(self, argument: Argument, value: Any) -> Any:
+        """An input in a dtype and layout that C takes. What fits already is not copied."""
+        return array_for(argument, value)
+
     def describe(self, array: Any) -> Description:
         """The array's memory. Raises KeyError for a dtype that C does not have."""
-        strides = array.strides
-        if array.itemsize == 4:
-            strides = [stride >> 2 for stride in strides]
-        return address_of(array), _DTYPES[array.dtype], HOST_MEMORY, array.shape, strides
+        size = array.itemsize
+        strides = [stride // size for stride in array.strides]
+        return address_of(array), _CODES[array.dtype], HOST_MEMORY, array.shape, strides
+
+    def empty(self, argument: Argument, shape: Sequence[int], like: Any) -> Any:
+        """An uninitialised output. If it is a gradient, `like` is its input."""
+        dtype = NUMPY_DTYPES[argument.dtypes[0]]
+        if like is not None and like.ndim == 2 and like.strides[1] != like.itemsize:
+            return empty(shape[::-1], dtype).T  # as the matrix, so that an update is quick
+        return empty(shape, dtype)
 
     def allocate(self, count: int) -> Any:
         """A new uninitialised uint8 vector, at least 16-byte aligned."""
@@ -63,7 +73,7 @@ class Place:
 
     def to_numpy(self, array: Any) -> Array:
         """An array's values, once the work enqueued on it is done. It may share the memory."""
-        return np.asarray(array)
+        return numbers("array", array, None)
 
     def synchronize(self) -> None:
         """Waits for the enqueued work. Only replay needs it, to take the time."""

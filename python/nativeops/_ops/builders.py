@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nativeops import _convert
-from nativeops._fsa import Fsa
-from nativeops._library import check, ffi, lib
-from nativeops._memory import Array
-from nativeops._place import HOST
-from nativeops._structs import StructType
+from nativeops._core import convert
+from nativeops._core.library import check, ffi, lib
+from nativeops._core.memory import Array
+from nativeops._core.place import HOST
+from nativeops._core.structs import StructType
+from nativeops._ops.fsa import Fsa
 
 _STRUCTS = {
     name: StructType(f"nops_{name}_args")
@@ -54,24 +54,24 @@ def staircase_fsa(
     i = 0, `end_max_skip` if L - i <= `end_max_skip`, `max_skip`, and L. Each skip is one number
     or one per sequence; 0 or None is unset.
     """
-    tensors = {"seq_lens": _convert.integers("seq_lens", seq_lens, 1)}
+    tensors = {"seq_lens": convert.integers("seq_lens", seq_lens, 1)}
     skips = {"max_skip": max_skip, "start_max_skip": start_max_skip, "end_max_skip": end_max_skip}
     for name, skip in skips.items():
         if isinstance(skip, list | tuple):
             skip = [0 if each is None else each for each in skip]
         if skip is not None:
-            tensors[name] = np.atleast_1d(_convert.integers(name, skip, None))
-    return _build("staircase_fsa", tensors, {"with_loop": _convert.flag("with_loop", with_loop)})
+            tensors[name] = np.atleast_1d(convert.integers(name, skip, None))
+    return _build("staircase_fsa", tensors, {"with_loop": convert.flag("with_loop", with_loop)})
 
 
 def ctc_arguments(
     targets: ArrayLike, target_lens: ArrayLike | None, blank: int, label_loop: bool
 ) -> tuple[dict[str, Any], dict[str, int]]:
     """The tensors and options that describe CTC targets to C."""
-    rows, counts = _convert.label_rows("targets", targets, "target_lens", target_lens)
+    rows, counts = convert.label_rows("targets", targets, "target_lens", target_lens)
     options = {
-        "blank": _convert.integer("blank", blank),
-        "no_label_loop": not _convert.flag("label_loop", label_loop),
+        "blank": convert.integer("blank", blank),
+        "no_label_loop": not convert.flag("label_loop", label_loop),
     }
     return {"targets": rows, "target_lens": counts}, options
 
@@ -99,9 +99,9 @@ def hmm_fsa(
     `loop`, `forward` and `skip` are the costs of moving 0, 1 and 2 states. An infinite `skip`
     leaves those edges out. `labels` and `label_lens` are like `ctc_fsa`'s targets.
     """
-    rows, counts = _convert.label_rows("labels", labels, "label_lens", label_lens)
+    rows, counts = convert.label_rows("labels", labels, "label_lens", label_lens)
     costs = {"loop": loop, "forward": forward, "skip": skip}
-    options = {name: _convert.real(name, cost) for name, cost in costs.items()}
+    options = {name: convert.real(name, cost) for name, cost in costs.items()}
     return _build("hmm_fsa", {"labels": rows, "label_lens": counts}, options | {"has_skip": 1})
 
 
@@ -112,9 +112,9 @@ def read_fsa(path: str | os.PathLike[str], acceptor: bool = False, label_offset:
     `acceptor`, edge lines have one label, not two.
     """
     options = {
-        "acceptor": _convert.flag("acceptor", acceptor),
+        "acceptor": convert.flag("acceptor", acceptor),
         "has_label_offset": 1,
-        "label_offset": _convert.integer("label_offset", label_offset),
+        "label_offset": convert.integer("label_offset", label_offset),
     }
     text = np.frombuffer(Path(path).read_bytes(), np.uint8)
     try:

@@ -8,23 +8,31 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
-from nativeops._call import ENTRIES, execute
-from nativeops._convert import flag
-from nativeops._cuda import CudaPlace
-from nativeops._dump import load_dump
-from nativeops._fsa import convert_arrays, prepare
-from nativeops._library import VERSION
-from nativeops._manifest import FILE_NAME, FSA_FIELDS, Layout, Manifest, call_folders, read_manifest
-from nativeops._memory import Array
-from nativeops._place import CPU, Place
+from nativeops._core.calls import execute
+from nativeops._core.convert import flag
+from nativeops._core.descriptions import ENTRIES
+from nativeops._core.library import VERSION
+from nativeops._core.memory import Array
+from nativeops._core.place import CPU, Place
+from nativeops._debug.cuda import CudaPlace
+from nativeops._debug.dump import load_dump
+from nativeops._debug.manifest import (
+    FILE_NAME,
+    FSA_FIELDS,
+    Layout,
+    Manifest,
+    call_folders,
+    read_manifest,
+)
+from nativeops._ops.fsa import convert_arrays, prepare
 
 DEFAULT_TOLERANCE = 1e-4
 # The outputs of a call that raised have shapes but no files. Real ones are at most H times the
 # size of the inputs, so a manifest that claims more than this is lying.
 _MAX_OUTPUT_RATIO = 4096
-_FORWARD_INPUTS = ("z", "x", "w_in", "b", "w", "y0", "c0", "mask", "lengths")
 
 
 def place_named(backend: str) -> Place:
@@ -58,10 +66,10 @@ def evaluate(
         if name not in FSA_FIELDS
     }
     if operation == "lstm_backward" and "saved" not in tensors:
-        forward = {name: tensors.get(name) for name in _FORWARD_INPUTS}
+        forward = {name: tensors.get(name) for name in ENTRIES["lstm_forward"].inputs}
         forward["y"] = place.from_numpy(np.empty_like(inputs["y"])) if "y" in inputs else None
         training = {**options, "training": 1}
-        execute(ENTRIES["lstm_forward"], place, forward, training, None, None, checking=False)
+        execute(ENTRIES["lstm_forward"], place, forward, training, checking=False)
         tensors["saved"] = forward["saved"]
     for _ in range(2):  # the first run pays for contexts and fresh pages
         place.synchronize()
@@ -74,9 +82,11 @@ def evaluate(
 
 def difference(actual: Array, expected: Array) -> float:
     """The largest |actual - expected| / max(1, |expected|). Like NaNs and infinities agree."""
+    # Two results that agree may still round to neighbouring 16-bit values.
+    step = float(ml_dtypes.finfo(actual.dtype).eps) if actual.itemsize == 2 else 0
     with np.errstate(invalid="ignore", over="ignore"):
         actual, expected = actual.astype(np.float64), expected.astype(np.float64)
-        gaps = np.abs(actual - expected) / np.maximum(1, np.abs(expected))
+        gaps = (np.abs(actual - expected) - step * np.abs(expected)) / np.maximum(1, abs(expected))
     same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
     return float(np.where(same, 0, np.where(np.isnan(gaps), np.inf, gaps)).max(initial=0))
 
@@ -140,7 +150,7 @@ def _load_call(
             f"its forward call was not recorded, so it runs only on {manifest.backend} with "
             f"nativeops {manifest.release}"
         )
-    takes_fsa = "fsa.buffer" in ENTRIES[manifest.operation].struct.offsets
+    takes_fsa = "fsa.buffer" in ENTRIES[manifest.operation].inputs
     if takes_fsa and not set(list(FSA_FIELDS)[:3]) <= set(manifest.inputs):
         raise ValueError("its automata were not recorded")
     inputs = {name: _load(folder, name, layout) for name, layout in manifest.inputs.items()}

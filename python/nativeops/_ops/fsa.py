@@ -1,6 +1,7 @@
 """Batches of automata, and their preparation for each device."""
 
 import itertools
+import math
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,13 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nativeops import _convert, _pickling
-from nativeops._call import BOUNDS, Prepared
-from nativeops._graphviz import draw
-from nativeops._library import check, ffi, lib
-from nativeops._memory import Array, address_of, aligned_bytes, host_scratch
-from nativeops._place import HOST, HOST_MEMORY, UINT8, Place
-from nativeops._structs import PACK_TENSOR, StructType
+from nativeops._core import convert
+from nativeops._core.calls import Prepared, put_scratch
+from nativeops._core.library import check, ffi, lib
+from nativeops._core.memory import Array, address_of, aligned_bytes
+from nativeops._core.place import HOST, Place
+from nativeops._core.structs import StructType
+from nativeops._ops import pickling
+from nativeops._ops.graphviz import draw
 
 FIELDS = ("edges", "weights", "start_end_states", "final_states", "final_weights")
 _PREPARE = StructType("nops_fsa_prepare_args")
@@ -42,12 +44,13 @@ def convert_arrays(
     final_weights: ArrayLike | None = None,
 ) -> dict[str, Array | None]:
     """The arrays of a batch in C's dtypes, by the names in FIELDS."""
+    states, costs = final_states, final_weights
     return {
-        "edges": _convert.integers("edges", edges, 2),
-        "weights": _convert.floats("weights", weights, 1),
-        "start_end_states": _convert.integers("start_end_states", start_end_states, 2),
-        "final_states": _convert.optional_integers("final_states", final_states, 1),
-        "final_weights": _convert.optional_floats("final_weights", final_weights, 1),
+        "edges": convert.integers("edges", edges, 2),
+        "weights": convert.floats("weights", weights, 1),
+        "start_end_states": convert.integers("start_end_states", start_end_states, 2),
+        "final_states": None if states is None else convert.integers("final_states", states, 1),
+        "final_weights": None if costs is None else convert.floats("final_weights", costs, 1),
     }
 
 
@@ -57,13 +60,12 @@ def _prepare_on_host(arrays: Mapping[str, Array | None]) -> Prepared:
     check(lib.nops_fsa_prepare_sizes(args, sizes))
     buffer = aligned_bytes(sizes.result_bytes)
     _PREPARE.put(raw, HOST, {"buffer": buffer})
-    owner, address = host_scratch(sizes.scratch_bytes)
-    offset = _PREPARE.offsets["scratch"]
-    PACK_TENSOR[1](raw, offset, address, UINT8, HOST_MEMORY, 1, sizes.scratch_bytes, 1)
+    owner = put_scratch(raw, _PREPARE.offsets["scratch"], HOST, sizes.scratch_bytes)
     fsa = ffi.new("nops_fsa*")
     check(lib.nops_fsa_prepare(args, fsa))
     del owner
-    return Prepared(tuple(getattr(fsa.bounds, name) for name in BOUNDS), buffer)
+    names = set(dir(fsa.bounds)) - {"reserved"}
+    return Prepared({name: getattr(fsa.bounds, name) for name in names}, buffer)
 
 
 def _move(place: Place, host: Prepared, arrays: Mapping[str, Array | None]) -> Prepared:
@@ -78,6 +80,19 @@ def _move(place: Place, host: Prepared, arrays: Mapping[str, Array | None]) -> P
 def prepare(place: Place, arrays: Mapping[str, Array | None]) -> Prepared:
     """Prepares `convert_arrays`' result for one use, without copying it into an Fsa."""
     return _move(place, _prepare_on_host(arrays), arrays)
+
+
+def prepare_scaled(
+    place: Place, edges: ArrayLike, weights: ArrayLike, states: ArrayLike, tdp_scale: float
+) -> Prepared:
+    """`prepare` with the finite weights multiplied, so that a scale of 0 leaves dead edges dead."""
+    costs, scale = convert.floats("weights", weights, 1), convert.real("tdp_scale", tdp_scale)
+    if not math.isfinite(scale):
+        raise ValueError(f"tdp_scale must be finite, got {scale}")
+    if scale != 1:
+        with np.errstate(over="ignore"):
+            costs = np.multiply(costs, scale, out=costs.copy(), where=np.isfinite(costs))
+    return prepare(place, convert_arrays(edges, costs, states))
 
 
 class Fsa:
@@ -166,10 +181,10 @@ class Fsa:
         return draw(self._arrays(), names)
 
     def __getstate__(self) -> dict[str, Any]:
-        return _pickling.state_of(self._arrays())
+        return pickling.state_of(self._arrays())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._adopt(convert_arrays(**_pickling.arrays_of("Fsa", state)))
+        self._adopt(convert_arrays(**pickling.arrays_of("Fsa", state)))
 
     def __repr__(self) -> str:
         parts = [f"sequences={self.num_sequences}", f"edges={self.num_edges}"]
@@ -181,3 +196,10 @@ class Fsa:
 
 
 Fsa.__module__ = "nativeops"  # the name that pickles hold
+
+
+def checked_fsa(fsa: Fsa) -> Fsa:
+    """The argument `fsa` of an operation."""
+    if not isinstance(fsa, Fsa):
+        raise TypeError(f"fsa must be a nativeops.Fsa, got {type(fsa).__name__}")
+    return fsa

@@ -1,20 +1,23 @@
-"""The automaton operations on NumPy arrays."""
+"""The automaton operations on NumPy arrays.
+
+Their parameters have C's names, so each function hands over its `locals()`.
+"""
 
 import enum
-import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nativeops import _convert
-from nativeops._builders import ctc_arguments, staircase_fsa
-from nativeops._call import KINDS, Prepared, choice, run
-from nativeops._fsa import Fsa, convert_arrays, prepare
-from nativeops._library import lib
-from nativeops._memory import Array, empty
-from nativeops._place import HOST
+from nativeops._core import convert
+from nativeops._core.calls import REQUESTS, Prepared, call
+from nativeops._core.descriptions import ENTRIES
+from nativeops._core.library import lib
+from nativeops._core.memory import Array
+from nativeops._core.place import HOST
+from nativeops._ops.builders import ctc_arguments, staircase_fsa
+from nativeops._ops.fsa import Fsa, checked_fsa, prepare_scaled
 
 
 class Status(enum.IntEnum):
@@ -74,43 +77,13 @@ class BaumWelchResult(NamedTuple):
     obs_scores: Array
 
 
-def _prepared(fsa: Fsa) -> Prepared:
-    if not isinstance(fsa, Fsa):
-        raise TypeError(f"fsa must be a nativeops.Fsa, got {type(fsa).__name__}")
-    return fsa._prepared_for(HOST)
+def _sum(name: str, values: dict[str, Any], fsa: Prepared | None = None) -> FullSumResult:
+    wanted = [output for output, key in REQUESTS.items() if convert.flag(key, values.get(key))]
+    return FullSumResult(**call(ENTRIES[name], HOST, values, dict.fromkeys(wanted), fsa))
 
 
-def _budget(max_scratch_bytes: int | None) -> int | None:
-    if max_scratch_bytes is None:
-        return None
-    return _convert.byte_count("max_scratch_bytes", max_scratch_bytes)
-
-
-def _scores(scores: ArrayLike, lengths: ArrayLike | None) -> dict[str, Any]:
-    return {
-        "scores": _convert.floats("scores", scores, 3),
-        "lengths": _convert.optional_integers("lengths", lengths, 1),
-    }
-
-
-def _sum(
-    name: str,
-    tensors: dict[str, Any],
-    options: dict[str, int],
-    fsa: Prepared | None,
-    d_loss: ArrayLike | None,
-    wanted: dict[str, bool],
-    max_scratch_bytes: int | None,
-) -> FullSumResult:
-    shape = tensors["scores"].shape
-    out = {"loss": empty(shape[1:2]), "status": empty(shape[1:2], np.int32)}
-    for key in filter(wanted.get, wanted):
-        out[key] = empty((fsa.bounds[1],) if fsa and key == "d_weights" else shape)
-    if any(wanted.values()):
-        name += "_gradient"
-        tensors["d_loss"] = _convert.optional_floats("d_loss", d_loss, 1)
-    run(name, HOST, tensors | out, options, fsa, _budget(max_scratch_bytes))
-    return FullSumResult(**out)
+def _all_outputs(name: str, values: dict[str, Any], fsa: Prepared) -> dict[str, Array]:
+    return call(ENTRIES[name], HOST, values, dict.fromkeys(ENTRIES[name].outputs), fsa)
 
 
 def full_sum(
@@ -141,15 +114,7 @@ def full_sum(
         max_scratch_bytes: a memory budget; a smaller one recomputes more. By default 1 GiB, or
             the least that the call needs if that is more.
     """
-    tensors = _scores(scores, lengths)
-    tensors["weights"] = _convert.optional_floats("weights", weights, 1)
-    options = {"kind": choice("kind", kind, KINDS)}
-    wanted = {
-        "d_scores": _convert.flag("gradient", gradient),
-        "d_weights": _convert.flag("weight_gradient", weight_gradient),
-        "posteriors": _convert.flag("posteriors", posteriors),
-    }
-    return _sum("full_sum", tensors, options, _prepared(fsa), d_loss, wanted, max_scratch_bytes)
+    return _sum("full_sum", locals(), checked_fsa(fsa)._prepared_for(HOST))
 
 
 def ctc_loss(
@@ -172,13 +137,7 @@ def ctc_loss(
     log-probabilities differs from it, and agrees after a log-softmax.
     """
     tensors, options = ctc_arguments(targets, target_lens, blank, label_loop)
-    tensors |= _scores(scores, lengths)
-    options["kind"] = choice("kind", kind, KINDS)
-    wanted = {
-        "d_scores": _convert.flag("gradient", gradient),
-        "posteriors": _convert.flag("posteriors", posteriors),
-    }
-    return _sum("ctc_loss", tensors, options, None, d_loss, wanted, max_scratch_bytes)
+    return _sum("ctc_loss", locals() | tensors | options)
 
 
 def viterbi(
@@ -194,41 +153,12 @@ def viterbi(
 
     Ties go to the lowest edge index into each state, then to the lowest final state.
     """
-    tensors = _scores(scores, lengths)
-    tensors["weights"] = _convert.optional_floats("weights", weights, 1)
-    frames, batch, _ = tensors["scores"].shape
-    out = {
-        "labels": empty((frames, batch), np.int32),
-        "edges": empty((frames, batch), np.int32),
-        "cost": empty((batch,)),
-        "status": empty((batch,), np.int32),
-    }
-    options = {"kind": choice("kind", kind, KINDS)}
-    run("viterbi", HOST, tensors | out, options, _prepared(fsa), _budget(max_scratch_bytes))
-    return ViterbiResult(**out)
+    return ViterbiResult(**_all_outputs("viterbi", locals(), checked_fsa(fsa)._prepared_for(HOST)))
 
 
-def _baum_welch(
-    scores: Array, fsa: Prepared, mask: Array | None, max_scratch_bytes: int | None
-) -> BaumWelchResult:
-    result = BaumWelchResult(empty(scores.shape), empty(scores.shape[:2]))
-    status = empty(scores.shape[1:2], np.int32)  # tells a recording whether the call failed
-    tensors = {"am_scores": scores, "float_idx": mask, "status": status, **result._asdict()}
-    run("fast_baum_welch", HOST, tensors, {}, fsa, _budget(max_scratch_bytes))
-    return result
-
-
-def scale_weights(weights: Array, tdp_scale: float) -> Array:
-    """Multiplies the finite weights, so that a scale of 0 leaves dead edges dead."""
-    scale = _convert.real("tdp_scale", tdp_scale)
-    if not math.isfinite(scale):
-        raise ValueError(f"tdp_scale must be finite, got {scale}")
-    if scale == 1:
-        return weights
-    scaled = weights.copy()
-    with np.errstate(over="ignore"):
-        np.multiply(weights, scale, out=scaled, where=np.isfinite(weights))
-    return scaled
+def _baum_welch(values: dict[str, Any], fsa: Prepared) -> BaumWelchResult:
+    outputs = _all_outputs("fast_baum_welch", values | {"weights": None}, fsa)
+    return BaumWelchResult(outputs["fwdbwd"], outputs["obs_scores"])
 
 
 def fast_baum_welch(
@@ -252,11 +182,7 @@ def fast_baum_welch(
         tdp_scale: a factor for the finite weights. It may be 0.
         max_scratch_bytes: as in `full_sum`.
     """
-    scores = _convert.floats("am_scores", am_scores, 3)
-    mask = _convert.mask_of("float_idx", float_idx)
-    scaled = scale_weights(_convert.floats("weights", weights, 1), tdp_scale)
-    fsa = prepare(HOST, convert_arrays(edges, scaled, start_end_states))
-    return _baum_welch(scores, fsa, mask, max_scratch_bytes)
+    return _baum_welch(locals(), prepare_scaled(HOST, edges, weights, start_end_states, tdp_scale))
 
 
 def fast_baum_welch_staircase(
@@ -271,16 +197,15 @@ def fast_baum_welch_staircase(
 
     `frame_lens` (B) counts each sequence's real frames. As in RETURNN it defaults to `seq_lens`.
     """
-    scores = _convert.floats("am_scores", am_scores, 3)
-    frames, batch, _ = scores.shape
+    am_scores = HOST.convert(ENTRIES["fast_baum_welch"].inputs["am_scores"], am_scores)
+    frames, batch, _ = am_scores.shape
     name, given = ("seq_lens", seq_lens) if frame_lens is None else ("frame_lens", frame_lens)
-    counts = _convert.integers(name, given, 1)
+    counts = convert.integers(name, given, 1)
     if len(counts) != batch:
         raise ValueError(f"{name} has shape {counts.shape}, expected (B) = ({batch},)")
     outside = np.flatnonzero((counts < 0) | (counts > frames))
     if outside.size:
         b = outside[0]
         raise ValueError(f"{name}[{b}] = {counts[b]} is outside 0..T = 0..{frames}")
-    mask = (np.arange(frames)[:, None] < counts).view(np.uint8)
-    fsa = staircase_fsa(seq_lens, **staircase_options)
-    return _baum_welch(scores, _prepared(fsa), mask, max_scratch_bytes)
+    fsa = staircase_fsa(seq_lens, **staircase_options)._prepared_for(HOST)
+    return _baum_welch(locals() | {"float_idx": np.arange(frames)[:, None] < counts}, fsa)

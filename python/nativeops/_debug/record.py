@@ -1,4 +1,4 @@
-"""Records calls, for any array library and backend, as an observer of `_call.run`."""
+"""Records calls, for any array library and backend, as an observer of `calls.run`."""
 
 import contextlib
 import math
@@ -15,19 +15,27 @@ from typing import Any
 
 import numpy as np
 
-from nativeops import _convert
-from nativeops._automata import Status
-from nativeops._call import Call, observers
-from nativeops._context import describe_context, env_flag, is_checked
-from nativeops._dump import dump_pieces, write_whole
-from nativeops._fsa import arrays_behind
-from nativeops._library import VERSION, DeviceError, text_of
-from nativeops._manifest import FILE_NAME, FSA_FIELDS, Layout, Manifest, call_folder, call_folders
-from nativeops._place import CPU, FLOAT32, HOST, INT32, UINT8, Place
+from nativeops._core import convert
+from nativeops._core.calls import Call, observers
+from nativeops._core.context import describe_context, env_flag, is_checked
+from nativeops._core.descriptions import DTYPES
+from nativeops._core.library import VERSION, DeviceError, text_of
+from nativeops._core.place import CPU, HOST, Place
+from nativeops._debug.dump import dump_pieces, write_whole
+from nativeops._debug.manifest import (
+    FILE_NAME,
+    FSA_FIELDS,
+    Layout,
+    Manifest,
+    call_folder,
+    call_folders,
+)
+from nativeops._ops.automata import Status
+from nativeops._ops.fsa import arrays_behind
 
 DEFAULT_MAX_BYTES = 1 << 30
 _DUMP_HEADER_BYTES = 96  # at most, for the ranks and dtypes of a call
-_DTYPE_NAMES = {FLOAT32: "float32", INT32: "int32", UINT8: "uint8"}
+_DTYPE_NAMES = {code: name for name, code in DTYPES.items()}
 _NOT_THE_CALLER = ("nativeops", "torch", "contextlib", "functools", "threading")
 
 _lock = threading.Lock()
@@ -103,10 +111,10 @@ class Recording:
     """
 
     def __init__(self, folder: str | os.PathLike[str], only_failures: bool, max_bytes: int) -> None:
-        self._max_bytes = _convert.byte_count("max_bytes", max_bytes)
+        self._max_bytes = convert.byte_count("max_bytes", max_bytes)
         if self._max_bytes < 0:
             raise ValueError(f"max_bytes must not be negative, got {max_bytes}")
-        self._only_failures = _convert.flag("only_failures", only_failures)
+        self._only_failures = convert.flag("only_failures", only_failures)
         self.folder = Path(folder).absolute()
         self.folder.mkdir(parents=True, exist_ok=True)
         self._last = max((number for number, _ in call_folders(self.folder)), default=0)

@@ -2,10 +2,12 @@
 
 import struct
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from nativeops._library import ffi
-from nativeops._place import Place
+from nativeops._core.library import ffi
+
+if TYPE_CHECKING:
+    from nativeops._core.place import Place
 
 # One nops_tensor per rank. A single pack_into is several times quicker than cffi's field access.
 _TENSORS = [
@@ -34,15 +36,10 @@ class StructType:
         ctype = ffi.typeof(name)
         self.pointer = ffi.typeof(name + "*")
         self.offsets = _tensor_offsets(ctype)
-        self.options = frozenset(
-            name
-            for name, field in ctype.fields
-            if field.type.kind == "primitive" and name not in ("struct_size", "reserved")
-        )
         self.struct_size = ffi.sizeof(ctype) if ctype.fields[0][0] == "struct_size" else 0
 
     def fill(
-        self, place: Place, tensors: Mapping[str, Any], options: Mapping[str, Any]
+        self, place: "Place", tensors: Mapping[str, Any], options: Mapping[str, Any]
     ) -> tuple[Any, Any]:
         """A new struct and its bytes. The caller keeps the tensors alive; None is absent."""
         args = ffi.new(self.pointer)
@@ -59,7 +56,7 @@ class StructType:
         self.put(raw, place, tensors)
         return args, raw
 
-    def put(self, raw: Any, place: Place, tensors: Mapping[str, Any]) -> None:
+    def put(self, raw: Any, place: "Place", tensors: Mapping[str, Any]) -> None:
         """Writes tensors into a struct's bytes."""
         describe, offsets = place.describe, self.offsets
         for name, array in tensors.items():

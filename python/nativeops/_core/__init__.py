@@ -1,0 +1,1 @@
+"""The call layer, which every adapter shares. It knows NumPy, and no framework."""

@@ -1,0 +1,1 @@
+"""Recording, replay, dump files, the self-test and the `nativeops` command."""

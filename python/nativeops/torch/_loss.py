@@ -1,0 +1,89 @@
+"""The derivative of a loss, whose forward call computes the gradient for a d_loss of ones."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nativeops._core.calls import is_recording
+from nativeops._core.context import is_checked
+from nativeops.torch._operator import Operator, Values, kept
+
+
+class Loss(Operator):
+    """An operator that takes `scores` and the flag `gradient`, and gives loss and d_scores."""
+
+    def request(self, given: Values) -> None:
+        scores, weights = given["scores"], given.get("weights")
+        # Edge counts are summed over sequences, each times its d_loss, so they wait for backward.
+        given["gradient"] = weights is None or not weights.requires_grad
+        # A rounded gradient serves only a d_loss of ones, which a GPU or a tracer cannot tell.
+        if self.rounds_gradient(given) and not (scores.is_cpu and type(scores) is Tensor):
+            given["gradient"] = False
+
+    def keep(self, ctx: Any, given: Values, outputs: Values) -> None:
+        super().keep(ctx, given, outputs)
+        ctx.token = given.get("fsa")  # keeps the Fsa alive, as a saved-tensor hook's copy does not
+        ctx.mark_non_differentiable(*(each for name, each in outputs.items() if name != "loss"))
+        # As a saved tensor, autograd would have to copy it.
+        ctx.held = [outputs["d_scores"]] if given["gradient"] else []
+
+    def differentiate(self, ctx: Any, gradients: Values, needed: list[str]) -> Values:
+        d_loss = gradients["d_loss"]
+        if d_loss is None:
+            return {}
+        if "weights" not in needed and (d_scores := _take(ctx, d_loss)) is not None:
+            return {"d_scores": d_scores}  # autograd rounds it to the dtype of the scores
+        assert self.gradient
+        flags = {"gradient": "scores" in needed, "weight_gradient": "weights" in needed}
+        return self.gradient(**kept(ctx) | flags | {"d_loss": d_loss})
+
+
+def zeroed_infinity(loss: Tensor) -> Tensor:
+    """The losses, with 0 for the sequences that have no path."""
+    return loss.masked_fill(loss == math.inf, 0)
+
+
+def _stands_for_many(d_loss: Tensor) -> bool:
+    """Whether d_loss is batched, or a tracer is watching whose graph has to serve every value."""
+    return bool(
+        type(d_loss) is not Tensor
+        or not torch._C._has_storage(d_loss)
+        or torch._C._len_torch_dispatch_stack()
+        or torch._ops._len_torch_dispatch_stack_pre_dispatch()
+        or torch._C._get_tracing_state() is not None
+    )
+
+
+def _take(ctx: Any, d_loss: Tensor) -> Tensor | None:
+    """The held gradient for `d_loss`, or None if the gradient operator has to compute it.
+
+    The tensor is handed over, not shared: it is scaled in place, becomes a .grad as it is, and may
+    be added to. That is why a second backward, with retain_graph, finds nothing here.
+    """
+    if not ctx.held or torch.is_grad_enabled():
+        return None
+    is_rounded = ctx.held[0].dtype is not torch.float32
+    if _stands_for_many(d_loss):
+        return None if is_rounded else _scaled(ctx.held[0], d_loss)
+    d_scores: Tensor = ctx.held.pop()
+    if is_checked() or is_recording():  # they are to see d_loss, and the call of backward
+        return None
+    if not d_scores.is_cpu:
+        return _scaled(d_scores, d_loss)
+    factors = d_loss.tolist()
+    if factors.count(1) == len(factors):
+        return d_scores
+    if is_rounded:
+        return None
+    if not all(map(math.isfinite, factors)):
+        return _scaled(d_scores, d_loss)
+    d_scores *= d_loss[:, None]
+    return d_scores.index_fill_(1, (d_loss == 0).nonzero()[:, 0], 0) if 0 in factors else d_scores
+
+
+def _scaled(d_scores: Tensor, d_loss: Tensor) -> Tensor:
+    """The product, in which zero times NaN or infinity is zero."""
+    factor = d_loss[:, None]
+    return (d_scores * factor).masked_fill((d_scores == 0) | (factor == 0), 0)
