@@ -123,10 +123,11 @@ build() {
   ninja -C "$1" -j "$jobs" "${terse[@]}" "${@:2}"
 }
 
-# The full build, with CUDA where nvcc is found. The tests and the linters share it.
+# The full build, with CUDA where nvcc is found. The tests and the linters share it. It has one GPU
+# architecture, the oldest, whose PTX serves any GPU; the wheel has them all.
 configure_release() {
   need_build_packages "${test_packages[@]}" libbenchmark-dev
-  configure build-release -Dtests=enabled -Dbench=enabled -Dexamples=enabled
+  configure build-release -Dtests=enabled -Dbench=enabled -Dexamples=enabled -Dgpu_archs=75
 }
 
 # ---- Python -------------------------------------------------------------------------------------
@@ -165,7 +166,23 @@ pip_install() {
   "$root/.venv/bin/python" -m pip install -q "$@"
 }
 
-# install_nativeops [EXTRAS]: builds this checkout's wheel, sets $wheel, and installs it into .venv.
+# install_requirements EXTRA...: what the package and those extras need, without building it.
+install_requirements() {
+  local requirements
+  python_env
+  quietly python -m pip install tomli
+  mapfile -t requirements < <(python -c '
+import sys, tomli
+project = tomli.load(open("pyproject.toml", "rb"))["project"]
+extras = (project["optional-dependencies"][name] for name in sys.argv[1:])
+print(*sum(extras, project["dependencies"]), sep="\n")' "$@")
+  pip_install "${requirements[@]}"
+}
+
+# with_checkout FOLDER COMMAND...: runs it on the checkout's package and the library built in FOLDER.
+with_checkout() { PYTHONPATH=$root/python NATIVEOPS_LIBRARY=$root/$1/libnativeops.so "${@:2}"; }
+
+# install_nativeops: builds this checkout's wheel, sets $wheel, and installs it into .venv.
 install_nativeops() {
   local options
   need_build_packages
@@ -176,5 +193,5 @@ install_nativeops() {
   quietly python -m pip wheel --no-deps -w build-wheel "${options[@]/#/-Csetup-args=}" .
   wheel=$(echo "$root"/build-wheel/*.whl)
   quietly python -m pip uninstall -y nativeops
-  pip_install "$wheel${1:+[$1]}"
+  pip_install "$wheel"
 }

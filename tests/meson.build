@@ -103,6 +103,7 @@ foreach name, test_run : test_runs
     env: test_env + test_run[1],
     workdir: test_workdir,
     timeout: 1200,
+    priority: name == 'fsa' ? 1 : 0,  # the longest starts first
   )
 endforeach
 

@@ -15,7 +15,7 @@ from typing import Any
 
 FLOAT32, INT32, UINT8 = 1, 2, 3  # dtypes
 TENSOR, BUFFER, INT64 = 1, 2, 5  # types of argument
-ELEMENTS = {FLOAT32: c_float, INT32: c_int32, UINT8: ctypes.c_uint8}
+ELEMENTS: dict[int, Any] = {FLOAT32: c_float, INT32: c_int32, UINT8: ctypes.c_uint8}
 
 
 class Tensor(ctypes.Structure):
@@ -66,7 +66,8 @@ class Argument(ctypes.Structure):
 
 
 def tensor(dtype: int, shape: Sequence[int], values: Sequence[float] = ()) -> Tensor:
-    """A dense row-major tensor, zero where no value is given. malloc aligns it to 16 bytes."""
+    """A dense row-major tensor, zero where no value is given."""
+    # Above 16 bytes ctypes takes memory from an allocator, which aligns it as buffers must be.
     data = (ELEMENTS[dtype] * max(math.prod(shape), 32))(*values)
     view = Tensor(data=ctypes.addressof(data), dtype=dtype, rank=len(shape))
     view.values = data
@@ -115,20 +116,19 @@ class Library:
                 integer = c_int64 if argument.type == INT64 else c_int32
                 value = integer(int(choices.get(value, value)))
             put(argument, value)
-        for key, argument in arguments.items():
-            if argument.is_output and argument.type == TENSOR:
-                if key in wanted or not argument.is_optional:
-                    dtype = FLOAT32 if argument.dtypes >> FLOAT32 & 1 else INT32
-                    outputs[key] = tensor(dtype, [n * extents[x] for n, x in argument.axes()])
-                    put(argument, outputs[key])
+        written = {key: argument for key, argument in arguments.items() if argument.is_output}
+        for key, argument in written.items():
+            if argument.type == TENSOR and (key in wanted or not argument.is_optional):
+                dtype = FLOAT32 if argument.dtypes >> FLOAT32 & 1 else INT32
+                outputs[key] = tensor(dtype, [n * extents[x] for n, x in argument.axes()])
+                put(argument, outputs[key])
 
         sizes = Sizes()
         self.check(entry.sizes(self.context, args, byref(sizes)))
-        for key, argument in arguments.items():
-            if argument.is_output and argument.type == BUFFER:  # scratch, and an LSTM's `saved`
-                if count := getattr(sizes, argument.shape.decode()):
-                    outputs[key] = tensor(UINT8, [count])
-                    put(argument, outputs[key])
+        for key, argument in written.items():  # scratch, and an LSTM's `saved`
+            if argument.type == BUFFER and (count := getattr(sizes, argument.shape.decode())):
+                outputs[key] = tensor(UINT8, [count])
+                put(argument, outputs[key])
         self.check(entry.run(self.context, args))
         outputs.pop("scratch", None)
         return outputs

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +32,17 @@ def python(*arguments, env=None, cwd=None, returncode=0, timeout=900):
     )
     assert done.returncode == returncode, done.stdout + done.stderr
     return done
+
+
+def peak_bytes(function):
+    """The most that a second call allocates through Python and NumPy."""
+    function()
+    tracemalloc.start()
+    try:
+        function()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
 
 
 def normal(rng, *shape, scale=1.0):

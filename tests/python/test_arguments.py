@@ -1,13 +1,11 @@
 """What is converted, what is left in place, and what is refused."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
 
 import nativeops as no
 from nativeops._core import memory
-from support import ctc_inputs, lstm_inputs, normal
+from support import ctc_inputs, lstm_inputs, normal, peak_bytes
 
 
 def unaligned(array):
@@ -54,16 +52,6 @@ def test_broadcast_inputs(rng):
     w = np.broadcast_to(w[0], w.shape)
     expected = no.lstm2(z, w.copy(), y0=state.copy()).backward(ones.copy()).d_z
     np.testing.assert_array_equal(no.lstm2(z, w, y0=state).backward(ones).d_z, expected)
-
-
-def peak_bytes(function):
-    function()
-    tracemalloc.start()
-    try:
-        function()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 def test_an_array_that_fits_is_not_copied(rng):

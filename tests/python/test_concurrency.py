@@ -36,11 +36,11 @@ def test_a_new_thread_takes_over_the_context_of_one_that_ended():
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(context_for, HOST).result()
 
-    first = context_of_a_new_thread()
+    own, first = context_for(HOST), context_of_a_new_thread()
     assert context_of_a_new_thread() is first
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(context_for, HOST).result() is first
-        assert context_of_a_new_thread() not in (first, context_for(HOST))
+        assert context_of_a_new_thread() not in (first, own)
 
 
 def test_threads_that_share_inputs_get_the_bits_of_a_serial_run(rng):

@@ -39,3 +39,17 @@ def test_recording():
         ("full_sum_gradient", "agrees"),
         ("ctc_loss", "fails again"),
     ]
+
+
+def test_pickled_results_classes_and_functions():
+    stored = pickle.loads((STORED / "results.pickle").read_bytes())
+    assert len(stored["names"]) == 37
+    for name, value in stored["names"].items():
+        assert value is getattr(nativeops, name)
+    assert stored["loss"].loss[0] == pytest.approx(-np.log(5 / 27))
+    z = np.linspace(-1, 1, 12).reshape(3, 1, 4)
+    np.testing.assert_allclose(
+        stored["lstm"].backward(np.ones((3, 1, 1))).d_w,
+        nativeops.lstm2(z, [[0.1, 0.2, 0.3, 0.4]]).backward(np.ones((3, 1, 1))).d_w,
+        atol=1e-6,
+    )

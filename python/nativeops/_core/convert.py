@@ -60,13 +60,13 @@ def array_for(argument: Argument, value: ArrayLike) -> Array:
     if array.dtype.kind == "b":
         return array.view(np.uint8)
     # In a mask zeros stay zeros, ones stay ones, and the rest stays neither.
-    return 2 * (array != 0).astype(np.int32) - (array == 1)
+    return np.where(array == 1, 1, 2 * (array != 0)).astype(np.int32)
 
 
 def floats(name: str, value: ArrayLike, rank: int | None) -> Array:
     """Row-major float32."""
     with np.errstate(over="ignore"):  # a float64 beyond float32 is as good as infinite
-        return np.require(numbers(name, value, rank), np.float32, "CA")
+        return np.require(numbers(name, value, rank), np.float32, ("C", "A"))
 
 
 def integers(name: str, value: ArrayLike, rank: int | None) -> Array:

@@ -86,7 +86,7 @@ def difference(actual: Array, expected: Array) -> float:
     step = float(ml_dtypes.finfo(actual.dtype).eps) if actual.itemsize == 2 else 0
     with np.errstate(invalid="ignore", over="ignore"):
         actual, expected = actual.astype(np.float64), expected.astype(np.float64)
-        gaps = (np.abs(actual - expected) - step * np.abs(expected)) / np.maximum(1, abs(expected))
+        gaps = (abs(actual - expected) - step * abs(expected)) / np.maximum(1, abs(expected))
     same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
     return float(np.where(same, 0, np.where(np.isnan(gaps), np.inf, gaps)).max(initial=0))
 

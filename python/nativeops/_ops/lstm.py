@@ -87,7 +87,8 @@ class LstmResult:
         run(_BACKWARD, HOST, tensors | out, tape.options, sources=tape.sources)
         if tape.stacked:
             out.update(d_w=stacked, d_w_in=None)
-        return LstmGradients(**dict.fromkeys(_BACKWARD.outputs) | out | {"d_z": out[d_input]})
+        out["d_z"] = out[d_input]
+        return LstmGradients(**{name: out.get(name) for name in _BACKWARD.outputs})  # type: ignore[arg-type]
 
 
 def _forward(

@@ -62,7 +62,9 @@ def _directions(given: Values, outputs: Values) -> Iterator[tuple[Values, Values
 
 def _in_common(given: Values, place: TorchPlace) -> Values:
     """`given` under C's names, with what both directions read converted once."""
-    values = given | {_input_name(given): given["input"] if given["input"].dim() > 1 else None}
+    values: Values = given | {
+        _input_name(given): given["input"] if given["input"].dim() > 1 else None
+    }
     for name in ("z", "x", "mask", "lengths"):
         if values.get(name) is not None:
             values[name] = place.convert(FORWARD.inputs[name], values[name])

@@ -1,9 +1,11 @@
 """packed_weights() where a hook or a parametrisation computes the weights."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import parametrizations, prune
+from torch.nn.utils import parametrizations, parametrize, prune
 
 import nativeops.torch as nt
 
@@ -73,3 +75,39 @@ def test_one_dropout_mask_serves_a_block_with_hooks_too():
         y = lstm(x)[0]
         torch.testing.assert_close(decode(lstm, x), y)
     assert not torch.allclose(lstm.eval()(x)[0], y)
+
+
+def test_a_hook_that_runs_after_each_call():
+    lstm, x = nt.LSTM(3, 5), torch.randn(4, 2, 3)
+    lstm.register_forward_hook(lambda module, *_: (module.weight_hh_l0.data.mul_(0.5), None)[1])
+    twin = copy.deepcopy(lstm)
+    with lstm.packed_weights():
+        torch.testing.assert_close(decode(lstm, x), decode(twin, x))
+
+
+def test_a_hook_that_comes_and_goes_inside_the_block():
+    lstm, x = nt.LSTM(3, 5), torch.randn(4, 2, 3)
+    with lstm.packed_weights():
+        prune.l1_unstructured(lstm, NAME, 0.5)
+        pruned = lstm(x)[0]
+        prune.remove(lstm, NAME)
+        torch.testing.assert_close(lstm(x)[0], pruned)
+
+
+@pytest.mark.parametrize("change", [lambda lstm: lstm, CHANGES["parametrisation"]])
+def test_functional_call_inside_the_block(change):
+    lstm, x = change(nt.LSTM(3, 5)), torch.randn(4, 2, 3)
+    others = {name: 2 * value for name, value in lstm.named_parameters()}
+    expected, own = torch.func.functional_call(lstm, others, x)[0], lstm(x)[0]
+    with lstm.packed_weights():
+        torch.testing.assert_close(torch.func.functional_call(lstm, others, x)[0], expected)
+        torch.testing.assert_close(lstm(x)[0], own)
+
+
+def test_a_parametrisation_is_evaluated_once_for_a_block():
+    lstm, counter, calls = nt.LSTM(3, 5, rec_weight_dropout=0.5), nn.Identity(), []
+    parametrize.register_parametrization(lstm, NAME, counter)
+    counter.register_forward_hook(lambda *_: calls.append(1))
+    with lstm.packed_weights():
+        decode(lstm, torch.randn(4, 2, 3))
+    assert len(calls) == 1

@@ -73,6 +73,22 @@ def test_scripting_says_what_to_do(scripted):
         torch.jit.script(scripted)
 
 
+class SkipsTheLstm(torch.nn.Module):
+    __jit_ignored_attributes__ = ("lstm",)
+
+    def __init__(self):
+        super().__init__()
+        self.lstm = nt.LSTM(4, 2)
+
+    def forward(self, x):
+        return 2 * x
+
+
+@needs_torchscript
+def test_a_module_that_torchscript_skips_is_no_obstacle(x):
+    assert torch.equal(torch.jit.script(SkipsTheLstm())(x), 2 * x)
+
+
 @every_function
 @pytest.mark.parametrize(
     "transform",
