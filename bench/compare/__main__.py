@@ -11,7 +11,7 @@ import torch
 import nativeops
 
 from . import report
-from .automata import MissingDataError, ctc, edge_list, staircase, wsj
+from .automata import MissingDataError, ctc, ctc_bfloat16, edge_list, staircase, wsj
 from .lstm import lstm
 from .measure import DisagreementError, Row, Workload, measure, sgemm_flops
 from .streaming import streaming
@@ -29,6 +29,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "streaming": lambda: streaming(200, 512, slowdown=1.5),
     "chars": lambda: ctc(500, 32, 32, 100, target=15),
     "bpe": lambda: ctc(250, 16, 5000, 60, target=5),
+    "bpe-bfloat16": lambda: ctc_bfloat16(250, 16, 5000, 60),
     "long": lambda: ctc(4000, 2, 32, 800, target=20),
     "edge-list": lambda: edge_list(500, 32, 32, 100, target=100),
     "staircase": lambda: staircase(100, 16, target=100),

@@ -89,6 +89,36 @@ def ctc(
     )
 
 
+def ctc_bfloat16(frames: int, sequences: int, labels: int, length: int) -> Workload:
+    """`ctc` from bfloat16 logits, beside the same values in float32."""
+    narrow = torch.randn(frames, sequences, labels).bfloat16()
+    targets = torch.randint(1, labels, (sequences, length))
+    rest = (targets, torch.full((sequences,), frames), torch.full((sequences,), length))
+
+    def ours(logits: Tensor) -> Contender:
+        def run() -> tuple[Tensor, Tensor]:
+            loss = nativeops.torch.ctc_loss(logits, *rest, reduction="sum", kind="logits")
+            return loss, torch.autograd.grad(loss, logits)[0]
+
+        logits.requires_grad_()
+        return Contender(run, lambda returned: _named((returned[0], returned[1].float())))
+
+    def reference() -> Results:
+        exact = narrow.detach().double().requires_grad_()
+        loss = torch.nn.functional.ctc_loss(exact.log_softmax(-1), *rest, reduction="sum")
+        return _named((loss, torch.autograd.grad(loss, exact)[0]))
+
+    return Workload(
+        f"T={frames} B={sequences} D={labels} L={length}",
+        {"float32": ours(narrow.float()), OURS: ours(narrow)},
+        (Goal(("float32",), 1.0),),
+        TOLERANCES,
+        reference,
+        _gradient_error,
+        lambda: copy_seconds(narrow),
+    )
+
+
 def _log_sum_by(index: Tensor, values: Tensor, size: int) -> Tensor:
     top = values.new_full((size,), -1e300).scatter_reduce(0, index, values, "amax")
     return top + values.new_zeros(size).index_add(0, index, (values - top[index]).exp()).log()
