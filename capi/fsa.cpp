@@ -43,6 +43,22 @@ nops_status nops_fsa_prepare(const nops_fsa_prepare_args* args, nops_fsa* fsa) {
   });
 }
 
+nops_status nops_scale_gradient_sizes(const nops_context* context,
+                                      const nops_scale_gradient_args* args, nops_sizes* sizes) {
+  return guarded("scale_gradient", [&] {
+    nops_scale_gradient_args copy = own_copy(args);
+    nops::scale_gradient(context, copy, false);
+    required(sizes, "sizes") = {};
+  });
+}
+
+nops_status nops_scale_gradient(nops_context* context, const nops_scale_gradient_args* args) {
+  return guarded("scale_gradient", [&] {
+    nops_scale_gradient_args copy = own_copy(args);
+    nops::scale_gradient(&required(context, "context"), copy, true);
+  });
+}
+
 #define NOPS_EXPORT(name, Args, gradient)                                        \
   nops_status nops_##name##_sizes(const nops_context* context, const Args* args, \
                                   nops_sizes* sizes) {                           \

@@ -23,18 +23,37 @@ const char* name_of(const nops_lstm_args* args, bool backward) {
   }
 }
 
+// The library's own copies of a call and of its other direction.
+class Directions {
+ public:
+  explicit Directions(const nops_lstm_args* args) : copies_{own_copy(args)} {
+    if (copies_[0].other_direction == nullptr) return;
+    copies_[count_++] = own_copy(copies_[0].other_direction, "other_direction");
+    if (copies_[1].other_direction != nullptr) {
+      nops::fail(NOPS_ERROR_VALUE, "other_direction has an other_direction of its own");
+    }
+    copies_[1].scratch = copies_[0].scratch;
+    copies_[1].stream = copies_[0].stream;
+  }
+  std::span<nops_lstm_args> all() { return {copies_, count_}; }
+
+ private:
+  nops_lstm_args copies_[nops::kMostDirections];
+  size_t count_ = 1;
+};
+
 nops_status query(const nops_context* context, const nops_lstm_args* args, nops_sizes* sizes,
                   bool backward) {
   return guarded(name_of(args, backward), [&] {
-    nops_lstm_args copy = own_copy(args);
-    required(sizes, "sizes") = nops::lstm_sizes(context, copy, backward);
+    Directions copies(args);
+    required(sizes, "sizes") = nops::lstm_sizes(context, copies.all(), backward);
   });
 }
 
 nops_status run(nops_context* context, const nops_lstm_args* args, bool backward) {
   return guarded(name_of(args, backward), [&] {
-    nops_lstm_args copy = own_copy(args);
-    nops::lstm_run(required(context, "context"), copy, backward);
+    Directions copies(args);
+    nops::lstm_run(required(context, "context"), copies.all(), backward);
   });
 }
 

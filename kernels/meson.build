@@ -45,6 +45,7 @@ endforeach
 # Compiled by nvcc for the library, and as C++ for the emulator.
 cuda_kernels = [
   'core/cuda/probe.cu',
+  'fsa/cuda/ctc_sweep.cu',
   'fsa/cuda/frames.cu',
   'fsa/cuda/gradient.cu',
   'fsa/cuda/results.cu',

@@ -134,8 +134,9 @@ enum {
 };
 enum {
   NOPS_LSTM_PATH_DEFAULT = 0,
-  NOPS_LSTM_PATH_PER_FRAME = 1, /* one matrix product and one fused kernel per frame */
-  NOPS_LSTM_PATH_PERSISTENT = 2 /* the time loop in one launch, where the weights fit on chip */
+  NOPS_LSTM_PATH_PER_FRAME = 1,  /* one matrix product and one fused kernel per frame */
+  NOPS_LSTM_PATH_PERSISTENT = 2, /* the time loop in one launch, where that fits and should win */
+  NOPS_LSTM_PATH_NONE = 3        /* for the automata alone: cuBLAS is neither needed nor loaded */
 };
 
 typedef struct nops_context_options {
@@ -159,6 +160,7 @@ typedef struct nops_context_info {
   int32_t threads;         /* what a call made now may use; 0 on CUDA */
   const char* device_name; /* the SIMD path ("avx512"), or the GPU's name */
   const char* blas;        /* the BLAS, its version and the core in use */
+  const char* last_plan;   /* CUDA: the path and tiling of the last call, in words. Otherwise "" */
 } nops_context_info;
 
 /* A context serves one call at a time. Contexts are independent of each other. */
@@ -234,6 +236,11 @@ typedef struct nops_lstm_args {
 
   nops_tensor scratch; /* buffer that lives for one call */
   void* stream;        /* CUDA: the cudaStream_t to enqueue on */
+
+  /* Optional: a second call, such as the other direction of a layer, that is made with this one. On
+   * CUDA two calls of the same sizes, variant and wanted gradients share their launches. Neither
+   * may write what the other uses. This struct's scratch and stream serve both. */
+  const struct nops_lstm_args* other_direction;
 } nops_lstm_args;
 
 NOPS_API nops_status nops_lstm_forward_sizes(const nops_context* context,
@@ -425,6 +432,22 @@ typedef struct nops_viterbi_args {
 NOPS_API nops_status nops_viterbi_sizes(const nops_context* context, const nops_viterbi_args* args,
                                         nops_sizes* sizes);
 NOPS_API nops_status nops_viterbi(nops_context* context, const nops_viterbi_args* args);
+
+/* d_scores = unscaled d_loss, in one pass: for a gradient that was computed before d_loss was
+ * known. Zero times anything is zero. In place, sequences whose d_loss is 1 are not touched. */
+typedef struct nops_scale_gradient_args {
+  uint64_t struct_size;
+  nops_tensor unscaled; /* (T, B, D) float32 */
+  nops_tensor d_loss;   /* (B) float32 */
+  nops_tensor d_scores; /* out: (T, B, D) float32. It may be `unscaled` itself */
+  void* stream;
+} nops_scale_gradient_args;
+
+NOPS_API nops_status nops_scale_gradient_sizes(const nops_context* context,
+                                               const nops_scale_gradient_args* args,
+                                               nops_sizes* sizes);
+NOPS_API nops_status nops_scale_gradient(nops_context* context,
+                                         const nops_scale_gradient_args* args);
 
 /* ---- Builders ------------------------------------------------------------------------------- */
 

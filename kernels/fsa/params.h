@@ -72,4 +72,27 @@ struct FsaParams {
   }
 };
 
+// One checked call of nops_scale_gradient.
+struct ScaleParams {
+  int64_t frames = 0;
+  int64_t sequences = 0;
+  int64_t labels = 0;
+  Frames<const float> unscaled;
+  Vector<const float> d_loss;
+  Frames<float> d_scores;
+
+  // Scales the elements first, first + step, ... of a row.
+  NOPS_HOST_DEVICE void scale_row(int64_t row, int64_t first, int64_t step) const {
+    const int64_t b = row % sequences;
+    const float factor = d_loss[b];
+    const float* from = unscaled.row(row / sequences, b);
+    float* to = d_scores.row(row / sequences, b);
+    if (factor == 1 && from == to) return;
+    for (int64_t d = first; d < labels; d += step) {
+      const float product = from[d] * factor;
+      to[d] = (from[d] == 0) | (factor == 0) ? 0.0F : product;
+    }
+  }
+};
+
 }  // namespace nops

@@ -7,6 +7,9 @@ namespace nops {
 
 enum class LstmVariant : int32_t { kLstm2, kGeneric, kLowmem };
 
+// The calls that nops_lstm_args.other_direction can join.
+inline constexpr int kMostDirections = 2;
+
 // Which block of H columns holds each gate.
 struct GateBlocks {
   int32_t g = 0;

@@ -1,7 +1,9 @@
 // What the CPU and CUDA backends provide. Arguments reach them checked; they throw Error.
 #pragma once
 
+#include <algorithm>
 #include <memory>
+#include <span>
 
 #include "kernels/fsa/params.h"
 #include "kernels/lstm/params.h"
@@ -13,22 +15,30 @@ struct ScratchSizes {
   int64_t minimum = 0;
   int64_t preferred = 0;
   [[nodiscard]] nops_sizes as_public() const { return {preferred, minimum, 0, 0, {}}; }
+  // Enough for either.
+  [[nodiscard]] ScratchSizes operator|(ScratchSizes other) const {
+    return {std::max(minimum, other.minimum), std::max(preferred, other.preferred)};
+  }
 };
+
+// One call, or two that are independent of each other.
+using LstmCalls = std::span<const LstmParams>;
 
 // Sizes follow from shapes and `present` flags alone. The minimum is the same for every context of
 // a backend.
 class Sizer {
  public:
   virtual ~Sizer() = default;
-  [[nodiscard]] virtual ScratchSizes scratch_sizes(const LstmParams& params) const = 0;
+  [[nodiscard]] virtual ScratchSizes scratch_sizes(LstmCalls calls) const = 0;
   [[nodiscard]] virtual ScratchSizes scratch_sizes(const FsaParams& params) const = 0;
 };
 
 class Backend : public Sizer {
  public:
   // `scratch` has at least the minimum size.
-  virtual void run(const LstmParams& params, Buffer scratch, void* stream) = 0;
+  virtual void run(LstmCalls calls, Buffer scratch, void* stream) = 0;
   virtual void run(const FsaParams& params, Buffer scratch, void* stream) = 0;
+  virtual void run(const ScaleParams& params, void* stream) = 0;
 
   // For the checked mode: waits for the stream, then copies from the backend's memory to the host.
   // Refused while the stream is being captured.

@@ -21,7 +21,7 @@ nops_context::nops_context(const nops_context_options& given) : options(given) {
   check_option("simd", options.simd, NOPS_SIMD_NEON);
   check_option("threads", options.threads, kMaxThreads);
   check_option("device", options.device, INT32_MAX);
-  check_option("lstm_path", options.lstm_path, NOPS_LSTM_PATH_PERSISTENT);
+  check_option("lstm_path", options.lstm_path, NOPS_LSTM_PATH_NONE);
   nops::check_reserved(options.reserved);
   if (options.backend == NOPS_BACKEND_CUDA) {
     backend = nops::make_cuda_backend(options);

@@ -210,7 +210,8 @@ void Signature::check_overlaps() const {
       const bool in_place = output.may_be != nullptr && std::strcmp(output.may_be, other.name) == 0;
       if (in_place && in_place_ && is_same_view(tensor(output), tensor(other))) continue;
       refuse(NOPS_ERROR_OVERLAP, output, "overlaps ", other.name,
-             in_place ? "; it may only be the very same tensor, and only in inference" : "");
+             in_place ? "; it may only be the very same tensor, and in an LSTM only in inference"
+                      : "");
     }
   }
 }

@@ -231,6 +231,23 @@ void fsa_op_run(nops_context& context, Args& args, bool gradient) {
   run_checked(signature, backend, params, common, args.stream, run);
 }
 
+void scale_gradient(const nops_context* context, nops_scale_gradient_args& args, bool run) {
+  Signature signature(signatures::kScale.tensors, &args);
+  signature.allow_in_place();
+  if (!run) return signature.check(Purpose::kQuery);
+  signature.check(Purpose::kRun, context->memory());
+  const ScaleParams params{signature.extent('T'),
+                           signature.extent('B'),
+                           signature.extent('D'),
+                           as_frames<const float>(args.unscaled),
+                           as_vector<const float>(args.d_loss),
+                           as_frames<float>(args.d_scores)};
+  const auto scale = [&] { context->backend->run(params, args.stream); };
+  if (context->options.checked == 0) return scale();
+  const auto is_real = [](int64_t, int64_t) { return true; };
+  FiniteCheck{signature, *context->backend, args.stream, is_real}.around(scale);
+}
+
 template nops_sizes fsa_op_sizes(const nops_context*, nops_full_sum_args&, bool);
 template nops_sizes fsa_op_sizes(const nops_context*, nops_ctc_loss_args&, bool);
 template nops_sizes fsa_op_sizes(const nops_context*, nops_fast_baum_welch_args&, bool);

@@ -12,4 +12,7 @@ nops_sizes fsa_op_sizes(const nops_context* context, Args& args, bool gradient);
 template <class Args>
 void fsa_op_run(nops_context& context, Args& args, bool gradient);
 
+// Without `run` it only checks the shapes: the call needs no workspace.
+void scale_gradient(const nops_context* context, nops_scale_gradient_args& args, bool run);
+
 }  // namespace nops

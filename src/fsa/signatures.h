@@ -81,6 +81,16 @@ inline constexpr Argument kViterbiTensors[] = {
 inline constexpr Option kViterbiOptions[] = {NOPS_KIND, NOPS_BOUNDS, NOPS_STREAM};
 inline constexpr Tables kViterbi = {kViterbiTensors, kViterbiOptions};
 #undef F
+
+#define F(field) NOPS_FIELD(nops_scale_gradient_args, field)
+inline constexpr Argument kScaleTensors[] = {
+    {F(unscaled), kFloat, "T, B, D", {kIn},  kDenseRows},
+    {F(d_loss),   kFloat, "B",       {kIn}},
+    {F(d_scores), kFloat, "T, B, D", {kOut}, kDenseRows, kFinite, "unscaled"},
+};
+inline constexpr Option kScaleOptions[] = {NOPS_STREAM};
+inline constexpr Tables kScale = {kScaleTensors, kScaleOptions};
+#undef F
 #undef NOPS_KIND
 #undef NOPS_STREAM
 #undef NOPS_BOUNDS

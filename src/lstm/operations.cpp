@@ -1,6 +1,7 @@
 #include "src/lstm/operations.h"
 
 #include <algorithm>
+#include <array>
 
 #include "src/core/arena.h"
 #include "src/core/context.h"
@@ -156,29 +157,8 @@ cpu::LstmWeights checked_weights(const nops_context* context, Signature& signatu
           as_vector<const float>(args.b)};
 }
 
-}  // namespace
-
-nops_sizes lstm_sizes(const nops_context* context, nops_lstm_args& args, bool backward) {
-  Signature signature(signatures::kLstm.tensors, &args, backward ? 1 : 0);
-  const int32_t memory = context != nullptr ? context->memory() : args.y.memory;
-  const LstmParams params = checked_params(signature, args, backward, Purpose::kQuery, memory);
-  nops_sizes sizes = sizer_for(context, args.y).scratch_sizes(params).as_public();
-  sizes.saved_bytes = saved_bytes(params);
-  return sizes;
-}
-
-void lstm_run(nops_context& context, nops_lstm_args& args, bool backward) {
-  Backend& backend = *context.backend;
-  Signature signature(signatures::kLstm.tensors, &args, backward ? 1 : 0);
-  const LstmParams params =
-      checked_params(signature, args, backward, Purpose::kRun, context.memory());
-  check_buffer_size("saved", args.saved, saved_bytes(params));
-  check_buffer_size("scratch", args.scratch, backend.scratch_sizes(params).minimum);
-  if (context.memory() == NOPS_MEMORY_HOST) check_lengths("lengths", args.lengths, params.frames);
-
-  const auto run = [&] { backend.run(params, as_buffer(args.scratch), args.stream); };
-  if (context.options.checked == 0) return run();
-
+void run_checked(const Signature& signature, Backend& backend, const nops_lstm_args& args,
+                 const LstmParams& params) {
   const HostTensor mask(args.mask, backend, args.stream);
   const HostTensor lengths(args.lengths, backend, args.stream);
   LstmParams on_host = params;
@@ -187,7 +167,53 @@ void lstm_run(nops_context& context, nops_lstm_args& args, bool backward) {
   const auto is_real = [&](int64_t t, int64_t b) {
     return on_host.is_visited(t) && on_host.is_real(t, b);
   };
+  const auto run = [&] { backend.run({&params, 1}, as_buffer(args.scratch), args.stream); };
   FiniteCheck{signature, backend, args.stream, is_real}.around(run);
+}
+
+Signature signature_of(nops_lstm_args& args, bool backward, size_t direction) {
+  return {signatures::kLstm.tensors, &args, backward ? 1 : 0,
+          direction == 0 ? "" : "other_direction->"};
+}
+
+}  // namespace
+
+nops_sizes lstm_sizes(const nops_context* context, std::span<nops_lstm_args> directions,
+                      bool backward) {
+  const int32_t memory = context != nullptr ? context->memory() : directions[0].y.memory;
+  std::array<LstmParams, kMostDirections> params;
+  for (size_t k = 0; k < directions.size(); ++k) {
+    Signature signature = signature_of(directions[k], backward, k);
+    params[k] = checked_params(signature, directions[k], backward, Purpose::kQuery, memory);
+  }
+  const Sizer& sizer = sizer_for(context, directions[0].y);
+  nops_sizes sizes = sizer.scratch_sizes({params.data(), directions.size()}).as_public();
+  sizes.saved_bytes = saved_bytes(params[0]);
+  return sizes;
+}
+
+void lstm_run(nops_context& context, std::span<nops_lstm_args> directions, bool backward) {
+  Backend& backend = *context.backend;
+  std::array<LstmParams, kMostDirections> params;
+  for (size_t k = 0; k < directions.size(); ++k) {
+    nops_lstm_args& args = directions[k];
+    Signature signature = signature_of(args, backward, k);
+    params[k] = checked_params(signature, args, backward, Purpose::kRun, context.memory());
+    check_buffer_size("saved", args.saved, saved_bytes(params[k]));
+    if (context.memory() == NOPS_MEMORY_HOST) {
+      check_lengths("lengths", args.lengths, params[k].frames);
+    }
+  }
+  const std::span<const LstmParams> calls(params.data(), directions.size());
+  const nops_lstm_args& first = directions[0];
+  check_buffer_size("scratch", first.scratch, backend.scratch_sizes(calls).minimum);
+
+  if (context.options.checked == 0) {
+    return backend.run(calls, as_buffer(first.scratch), first.stream);
+  }
+  for (size_t k = 0; k < directions.size(); ++k) {
+    run_checked(signature_of(directions[k], backward, k), backend, directions[k], params[k]);
+  }
 }
 
 nops_sizes lstm_pack_sizes(const nops_context* context, nops_lstm_pack_args& args) {

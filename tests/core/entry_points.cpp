@@ -90,6 +90,9 @@ std::vector<EntryPoint> entry_points(const Backend& backend, int32_t scale) {
   add_lstm(list, backend, scale);
   FsaCase fsa = fsa_case(scale);
   add_automata(list, backend, fsa);
+  list.push_back({kOperation, 0, [=](const Setup& setup) {
+                    return scale_gradient(backend, fsa.scores, fsa.d_loss, setup);
+                  }});
   if (backend.on_cpu()) add_host_only(list, fsa);
   fsa.automata = fsa.automata.only(0);
   fsa.weights = fsa.automata.weights();

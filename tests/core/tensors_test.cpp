@@ -79,11 +79,11 @@ TEST_CASE("api: a wrong rank or shape", "[api]") {
       spoiler.refused(NOPS_ERROR_SHAPE, [=](nops_tensor& tensor) { tensor.rank = wrong; });
     }
     // These set the sizes that the others are held against.
-    const bool sets_sizes =
-        spoiler.argument.is_buffer() ||
-        (!spoiler.argument.is_written() &&
-         spoiler.is_one_of({"z", "x", "w", "w_in", "y", "scores", "am_scores", "targets", "labels",
-                            "edges", "start_end_states", "final_states", "seq_lens", "text"}));
+    const bool sets_sizes = spoiler.argument.is_buffer() ||
+                            (!spoiler.argument.is_written() &&
+                             spoiler.is_one_of({"z", "x", "w", "w_in", "y", "scores", "am_scores",
+                                                "targets", "labels", "edges", "start_end_states",
+                                                "final_states", "seq_lens", "text", "unscaled"}));
     for (int32_t axis = 0; axis < rank; ++axis) {
       spoiler.refused(NOPS_ERROR_SHAPE, [=](nops_tensor& tensor) { tensor.shape[axis] = -1; });
       if (sets_sizes || (spoiler.is_one_of({"y"}) && axis == 2)) continue;
@@ -133,7 +133,8 @@ TEST_CASE("api: an output that overlaps itself or any other argument", "[api]") 
       spoiler.refused(NOPS_ERROR_OVERLAP, [](nops_tensor& tensor) { tensor.strides[0] = 0; });
     }
     for (const Argument& other : spoiler.call.arguments()) {
-      const bool in_place = other.name.ends_with("0") && argument.name[0] == other.name[0];
+      const bool in_place = other.name == "unscaled" ||
+                            (other.name.ends_with("0") && argument.name[0] == other.name[0]);
       if (&other == &argument || !argument.is_written() || other.tensor->data == nullptr ||
           other.name == "text" || in_place) {
         continue;

@@ -2,6 +2,7 @@
 #include <cublas_v2.h>
 
 #include <algorithm>
+#include <deque>
 #include <vector>
 
 #include "src/core/cpu/simd_paths.h"
@@ -61,13 +62,20 @@ nops::Matrix<const float> matrix_of(const float* data, cublasOperation_t operati
 
 cublasStatus_t cublasCreate_v2(cublasHandle_t* handle) {
   emu::RunCall::forbid("cublasCreate");
-  *handle = new cublasContext;
+  if (!emu::may_allocate()) return CUBLAS_STATUS_ALLOC_FAILED;
+  // Never freed, so that a handle that outlives the driver is no leak.
+  static auto* const all = new std::deque<cublasContext>;
+  const auto guard = emu::lock();
+  *handle = &all->emplace_back();
+  ++emu::counters().cublas_handles;
   return CUBLAS_STATUS_SUCCESS;
 }
 
 cublasStatus_t cublasDestroy_v2(cublasHandle_t handle) {
   emu::RunCall::forbid("cublasDestroy");
-  delete handle;
+  const auto guard = emu::lock();
+  *handle = {};
+  --emu::counters().cublas_handles;
   return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -134,5 +142,23 @@ cublasStatus_t cublasSgemm_v2(cublasHandle_t handle, cublasOperation_t a_operati
         .kernels.gemm({m, n, k, left, right, {c, 1, ldc, true}, accumulate});
     emu::poison(state.workspace, std::min(state.workspace_bytes, emu::kWorkspaceAlignment));
   });
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasSgemmStridedBatched(cublasHandle_t handle, cublasOperation_t a_operation,
+                                         cublasOperation_t b_operation, int m, int n, int k,
+                                         const float* alpha, const float* a, int lda,
+                                         long long a_stride, const float* b, int ldb,
+                                         long long b_stride, const float* beta, float* c, int ldc,
+                                         long long c_stride, int count) {
+  const auto guard = emu::lock();
+  if (count < 1 || a_stride < 0 || b_stride < 0 || c_stride < int64_t{ldc} * (n - 1) + m) {
+    emu::fault("cublasSgemmStridedBatched with a negative stride, or results that overlap");
+  }
+  for (int i = 0; i < count; ++i) {
+    cublasSgemm_v2(handle, a_operation, b_operation, m, n, k, alpha, a + i * a_stride, lda,
+                   b + i * b_stride, ldb, beta, c + i * c_stride, ldc);
+  }
+  emu::counters().matrix_products -= count - 1;
   return CUBLAS_STATUS_SUCCESS;
 }

@@ -39,7 +39,9 @@ cudaDeviceProp gpu_named(const std::string& name);
 struct Counters {
   int64_t launches = 0;
   int64_t cooperative_launches = 0;
-  int64_t matrix_products = 0;
+  int64_t matrix_products = 0;  // a batch counts once
+  int64_t cublas_handles = 0;   // created, less destroyed
+  int64_t grid_barriers = 0;    // counted as they are passed
 };
 // What has been enqueued so far.
 Counters& counters();
@@ -70,6 +72,8 @@ template <class... Parts>
 [[nodiscard]] std::unique_lock<std::recursive_mutex> lock();
 // Makes `code` this thread's last error, and returns it.
 cudaError_t failed(cudaError_t code);
+// Not while a stream is being captured, unless this thread's capture mode is relaxed.
+bool may_allocate();
 // Work runs when something waits for its stream.
 void enqueue(const char* call, cudaStream_t stream, std::function<void()> work);
 

@@ -140,6 +140,7 @@ void Scheduler::run_cooperative(std::vector<uint64_t>& order) {
       waiting += block.at_grid_barrier;
     }
     if (waiting == 0) return;
+    ++counters().grid_barriers;
     if (waiting != threads) {
       fault("deadlock: only ", waiting, " of ", threads, " threads reached grid.sync()");
     }

@@ -23,10 +23,11 @@ void* emu_dlsym(void* /*library*/, const char* name) {
 #define EMU_SYMBOL(function) \
   { #function, reinterpret_cast < void*>(&(function)) }
   static const std::map<std::string_view, void*> symbols = {
-      EMU_SYMBOL(cublasCreate_v2),       EMU_SYMBOL(cublasDestroy_v2),
-      EMU_SYMBOL(cublasGetProperty),     EMU_SYMBOL(cublasGetStatusString),
-      EMU_SYMBOL(cublasSetMathMode),     EMU_SYMBOL(cublasSetStream_v2),
-      EMU_SYMBOL(cublasSetWorkspace_v2), EMU_SYMBOL(cublasSgemm_v2),
+      EMU_SYMBOL(cublasCreate_v2),           EMU_SYMBOL(cublasDestroy_v2),
+      EMU_SYMBOL(cublasGetProperty),         EMU_SYMBOL(cublasGetStatusString),
+      EMU_SYMBOL(cublasSetMathMode),         EMU_SYMBOL(cublasSetStream_v2),
+      EMU_SYMBOL(cublasSetWorkspace_v2),     EMU_SYMBOL(cublasSgemm_v2),
+      EMU_SYMBOL(cublasSgemmStridedBatched),
   };
 #undef EMU_SYMBOL
   const auto found = symbols.find(name);
@@ -54,17 +55,21 @@ class WatchedBackend final : public Backend {
   explicit WatchedBackend(const nops_context_options& options)
       : backend_(make_unwatched_backend(options)), device_(options.device) {}
 
-  [[nodiscard]] ScratchSizes scratch_sizes(const LstmParams& params) const override {
-    return backend_->scratch_sizes(params);
+  [[nodiscard]] ScratchSizes scratch_sizes(LstmCalls calls) const override {
+    return backend_->scratch_sizes(calls);
   }
   [[nodiscard]] ScratchSizes scratch_sizes(const FsaParams& params) const override {
     return backend_->scratch_sizes(params);
   }
-  void run(const LstmParams& params, Buffer scratch, void* stream) override {
-    run_watched(params, scratch, stream);
+  void run(LstmCalls calls, Buffer scratch, void* stream) override {
+    run_watched(calls, scratch, stream);
   }
   void run(const FsaParams& params, Buffer scratch, void* stream) override {
     run_watched(params, scratch, stream);
+  }
+  void run(const ScaleParams& params, void* stream) override {
+    const emu::RunCall call(static_cast<cudaStream_t>(stream), device_);
+    backend_->run(params, stream);
   }
   void read(void* host, const void* source, int64_t bytes, void* stream) override {
     backend_->read(host, source, bytes, stream);

@@ -1,5 +1,6 @@
 // What only an emulated machine can be made to do: lack a driver, have two GPUs, count launches.
 #include "tests/emulator/testing.h"
+#include "tests/fsa/reference.h"
 #include "tests/lstm/case.h"
 #include "tests/support/catch.h"
 #include "tests/support/expect.h"
@@ -47,8 +48,23 @@ TEST_CASE("emulated machine: each reason for having no GPU is named", "[emulator
   }
   SECTION("no cuBLAS") {
     machine().has_cublas = false;
-    expect_no_device({"no cuBLAS", "libcublas.so.13"});
+    expect_no_device({"no cuBLAS", "libcublas.so.13", "NOPS_LSTM_PATH_NONE"});
+    Random random(1);
+    const Backend for_automata = cuda_backend(NOPS_LSTM_PATH_NONE);
+    const FsaCase fsa = random_ctc_case(random, 5, 2, 4, 2);
+    expect_fsa(fsa, run_fsa(for_automata, Op::kCtcLossGradient, fsa), reference_fsa(fsa));
+    Call lstm = lstm_forward(for_automata, full_lstm(random, NOPS_LSTM2, {2, 1, 3}), false);
+    expect_refusal(lstm, NOPS_ERROR_UNSUPPORTED, {"lstm_path"});
   }
+}
+
+TEST_CASE("emulated machine: a context may outlive the driver", "[emulator]") {
+  const emu::SavedMachine saved;
+  Context context = make_context(cuda_backend().options);
+  const int64_t handles = emu::counters().cublas_handles;
+  machine().driver_version = 0;
+  context.reset();
+  CHECK(emu::counters().cublas_handles == handles);
 }
 
 TEST_CASE("emulated machine: a call runs on its context's GPU, and keeps the current one",
@@ -91,8 +107,30 @@ TEST_CASE("emulated machine: the LSTM takes the path that was asked for", "[emul
   const emu::Counters tiles = training_work(NOPS_LSTM_PATH_PERSISTENT, {kFrames, 5, 64});
   CHECK(tiles.matrix_products == 1);
   CHECK(tiles.cooperative_launches == 2);
+  CHECK(tiles.grid_barriers == 2 * kFrames - 1);
   const emu::Counters too_large = training_work(NOPS_LSTM_PATH_PERSISTENT, {kFrames, 2, 100});
   CHECK(too_large.matrix_products == 2 * kFrames + 1);
+}
+
+TEST_CASE("emulated machine: two directions take the launches and barriers of one", "[emulator]") {
+  const emu::SavedMachine saved;
+  machine().gpu = emu::gpu_named("t4");
+  constexpr int64_t kFrames = 10;
+  Random random(3);
+  const LstmCase lstm = full_lstm(random, NOPS_LSTM2, {kFrames, 2, 130});
+  for (const int32_t path : {NOPS_LSTM_PATH_PER_FRAME, NOPS_LSTM_PATH_PERSISTENT}) {
+    const Backend backend = cuda_backend(path);
+    const emu::Counters one = training_work(path, {kFrames, 2, 130});
+    emu::counters() = {};
+    const auto [a, b] =
+        run_together(lstm_forward(backend, lstm, true), lstm_forward(backend, lstm, true));
+    run_together(lstm_backward(backend, lstm, a), lstm_backward(backend, lstm, b));
+    // The per-frame path copies the weights in each pass, and each direction has its own d_w.
+    CHECK(emu::counters().launches == one.launches + (path == NOPS_LSTM_PATH_PER_FRAME ? 2 : 0));
+    CHECK(emu::counters().matrix_products == one.matrix_products + 1);
+    CHECK(emu::counters().grid_barriers == one.grid_barriers);
+    CHECK((one.grid_barriers > 0) == (path == NOPS_LSTM_PATH_PERSISTENT));
+  }
 }
 
 TEST_CASE("emulated machine: the benchmarks' layers run persistently on an H100", "[emulator]") {
@@ -101,6 +139,18 @@ TEST_CASE("emulated machine: the benchmarks' layers run persistently on an H100"
   for (const LstmShape shape : {LstmShape{2, 40, 500}, {2, 16, 512}, {2, 8, 128}, {2, 1, 256}}) {
     CAPTURE(shape.cells);
     CHECK(training_work(NOPS_LSTM_PATH_PERSISTENT, shape).cooperative_launches == 2);
+  }
+}
+
+TEST_CASE("emulated machine: a large batch is left to the per-frame path", "[emulator]") {
+  const emu::SavedMachine saved;
+  machine().gpu = emu::gpu_named("tiny");
+  Random random(4);
+  for (const auto& [sequences, path] : {std::pair{4, "persistent"}, {400, "per_frame"}}) {
+    const LstmCase lstm = full_lstm(random, NOPS_LSTM2, {2, sequences, 40});
+    CHECK(lstm_forward(cuda_backend(NOPS_LSTM_PATH_PERSISTENT), lstm, false)
+              .results()
+              .plan.starts_with(path));
   }
 }
 

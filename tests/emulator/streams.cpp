@@ -1,6 +1,7 @@
 // Streams, graphs and copies. Work waits in its stream until something synchronises, so a result
 // that is read too early is wrong here as it is on a GPU. The default stream and the blocking ones
 // share a queue.
+#include <algorithm>
 #include <cfenv>
 #include <chrono>
 #include <set>
@@ -31,6 +32,8 @@ namespace {
 
 // A GPU's queue is finite too.
 constexpr size_t kMostPending = 4096;
+
+thread_local cudaStreamCaptureMode thread_capture_mode = cudaStreamCaptureModeGlobal;
 
 struct Streams {
   CUstream_st legacy;
@@ -94,6 +97,13 @@ cudaError_t copy_with_host(void* to, const void* from, size_t bytes, bool to_hos
 }
 
 }  // namespace
+
+bool may_allocate() {
+  const auto guard = lock();
+  const auto is_captured = [](cudaStream_t stream) { return stream->capture != nullptr; };
+  return thread_capture_mode == cudaStreamCaptureModeRelaxed ||
+         std::ranges::none_of(streams().created, is_captured);
+}
 
 void enqueue(const char* call, cudaStream_t stream, std::function<void()> work) {
   RunCall::check_stream(call, stream);
@@ -206,6 +216,11 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) { return cudaStreamSynchroni
 
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t stop) {
   *milliseconds = std::chrono::duration<float, std::milli>(stop->reached - start->reached).count();
+  return cudaSuccess;
+}
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  std::swap(*mode, emu::thread_capture_mode);
   return cudaSuccess;
 }
 

@@ -243,6 +243,17 @@ Call fsa_call(const Backend& backend, Op op, const FsaCase& fsa, const Setup& se
   return full_sum(backend, op == Op::kFullSumGradient, fsa, setup);
 }
 
+Call scale_gradient(const Backend& backend, const Array& unscaled, const Array& d_loss,
+                    const Setup& setup) {
+  Call call("scale_gradient", backend, setup, nops_scale_gradient_sizes, nops_scale_gradient);
+  auto& args = *call.args<nops_scale_gradient_args>();
+  args.stream = call.device().stream();
+  call.input("unscaled", args.unscaled, unscaled, Strides::kUnitLast);
+  call.input("d_loss", args.d_loss, d_loss);
+  call.output("d_scores", args.d_scores, unscaled.shape, Strides::kUnitLast);
+  return call;
+}
+
 Results run_fsa(const Backend& backend, Op op, const FsaCase& fsa, const Setup& setup) {
   return fsa_call(backend, op, fsa, setup).results();
 }

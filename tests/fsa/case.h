@@ -72,6 +72,9 @@ Prepared prepare(const Automata& automata, const Setup& setup = {});
 Call fsa_call(const Backend& backend, Op op, const FsaCase& fsa, const Setup& setup = {});
 Results run_fsa(const Backend& backend, Op op, const FsaCase& fsa, const Setup& setup = {});
 
+Call scale_gradient(const Backend& backend, const Array& unscaled, const Array& d_loss,
+                    const Setup& setup = {});
+
 // The stated accuracy for each array of `actual`, exact zeros where they are promised, and a valid
 // path from Viterbi.
 void expect_fsa(const FsaCase& fsa, const Results& actual, const Results& reference);

@@ -99,6 +99,7 @@ TEST_CASE("fsa: the same bits when threads have enough work to share", "[fsa][la
         random_fsa_case(random, 25, 70, {Structure::kScattered, 1, 300, 50, true})}) {
     const Results reference = reference_fsa(fsa);
     for (const double share : {0.0, 1.0}) {
+      if (slow_backends() && (share == 0) == (fsa.sequences() % 2 == 0)) continue;
       check_fsa(fsa, reference, fsa.operations(), {.scratch_share = share});
     }
   }

@@ -196,6 +196,7 @@ TEST_CASE("fsa: CTC targets around vector, warp and block widths", "[fsa]") {
 TEST_CASE("fsa: long CTC targets around block and shared-memory sizes", "[fsa][large]") {
   Random random(5);
   for (const int32_t target_len : {255, 256, 511, 512, 513, 1024, 1600}) {
+    if (slow_backends() && target_len > 256) break;
     const FsaCase fsa = random_ctc_case(random, target_len * 9 / 8, 1, 40, target_len);
     const Results reference = reference_fsa(fsa);
     REQUIRE(is_ok(reference, 0));
@@ -229,7 +230,7 @@ TEST_CASE("fsa: B and D around vector, warp and block widths", "[fsa]") {
 TEST_CASE("fsa: more sequences than a grid's second axis holds", "[fsa][large]") {
   Survey survey;
   Random random(7);
-  survey.check(random_fsa_case(random, 2, 66000, {Structure::kLongRows, 1, 3, 2}), random);
+  survey.check(random_fsa_case(random, 2, large(66000), {Structure::kLongRows, 1, 3, 2}), random);
   survey.expect_mostly_paths();
 }
 

@@ -144,19 +144,19 @@ TEST_CASE("fsa: a path that falls far behind and then wins is not pruned", "[fsa
 
 TEST_CASE("fsa: 4,000 frames of random scores keep a gradient error of 1e-5", "[fsa][large]") {
   Random random(2);
-  FsaCase speech = random_ctc_case(random, 4000, 1, 32, 800);
+  FsaCase speech = random_ctc_case(random, large(4000), 1, 32, large(800));
   speech.kind = NOPS_KIND_LOGITS;
   check_fsa(speech, reference_fsa(speech), {Op::kCtcLossGradient, Op::kFullSumGradient});
-  for (FsaCase& fsa : one_of_each(random, 4000)) {
+  for (FsaCase& fsa : one_of_each(random, large(4000))) {
     fsa.standard_normal = true;
     check_fsa(fsa, Setup::random(random));
   }
 }
 
 TEST_CASE("fsa: long inputs whose rounding errors all point one way", "[fsa][large]") {
-  check_costs(3000, [](Random&, int64_t, int64_t label) { return 0.1 + 0.37 * label; });
+  check_costs(large(3000), [](Random&, int64_t, int64_t label) { return 0.1 + 0.37 * label; });
   for (const int64_t sequences : {1, 2}) {
-    FsaCase fsa = two_ways(20000, sequences, 0.3, 33.7);
+    FsaCase fsa = two_ways(large(20000), sequences, 0.3, 33.7);
     fsa.automata.edges[1].weight = 33.4F;
     check_fsa(fsa);
   }

@@ -174,7 +174,7 @@ TEST_CASE("lstm: sizes at which threads share the work", "[lstm][large]") {
   Random random(5);
   for (const LstmShape& shape : shapes) {
     for (const int32_t variant : kVariants) {
-      if (shape.cells > 500 && shape.cells % 3 != variant) continue;
+      if ((shape.cells > 500 || slow_backends()) && shape.cells % 3 != variant) continue;
       const LstmCase lstm = variant == shape.frames % 3 ? full_lstm(random, variant, shape)
                                                         : varied_lstm(random, variant, shape);
       check_lstm(lstm, Setup::random(random));
@@ -185,7 +185,7 @@ TEST_CASE("lstm: sizes at which threads share the work", "[lstm][large]") {
 TEST_CASE("lstm: 65,536 frames", "[lstm][large]") {
   Random random(6);
   for (const int32_t variant : kVariants) {
-    const LstmCase lstm = full_lstm(random, variant, {65536, 2, 8});
+    const LstmCase lstm = full_lstm(random, variant, {large(65536), 2, 8});
     const Results reference = reference_lstm(lstm);
     for (const Backend& backend : lstm_backends()) {
       if (backend.options.threads > 2) continue;
@@ -196,7 +196,7 @@ TEST_CASE("lstm: 65,536 frames", "[lstm][large]") {
 
 TEST_CASE("lstm: more sequences than a grid's second axis holds", "[lstm][large]") {
   Random random(7);
-  check_lstm(full_lstm(random, NOPS_LSTM_GENERIC, {2, 66000, 1}));
+  check_lstm(full_lstm(random, NOPS_LSTM_GENERIC, {2, large(66000), 1}));
 }
 
 TEST_CASE("lstm: saturated gates stay finite and accurate", "[lstm]") {

@@ -191,6 +191,17 @@ Call lstm_pack(const Backend& backend, const LstmCase& lstm, const Setup& setup)
   return call;
 }
 
+std::pair<Results, Results> run_together(Call first, Call second) {
+  auto& args = *first.args<nops_lstm_args>();
+  args.other_direction = second.args<nops_lstm_args>();
+  first.arguments().pop_back();  // its scratch, which now has to serve both
+  args.scratch = second.args<nops_lstm_args>()->scratch = {};
+  first.scratch(args.scratch);
+  const Results of_first = first.results();
+  second.run_with = [](nops_context*, const void*) { return NOPS_OK; };
+  return {of_first, second.results()};
+}
+
 Results train_lstm(const Backend& backend, const LstmCase& lstm, const Setup& setup) {
   Results forward = lstm_forward(backend, lstm, true, setup).results();
   Results both = lstm_backward(backend, lstm, forward, setup).results();

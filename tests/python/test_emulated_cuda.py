@@ -77,3 +77,42 @@ def test_a_cuda_recording_replays_on_the_cpu(emulated, tmp_path):
     manifests = [json.loads(path.read_text()) for path in tmp_path.glob("*/manifest.json")]
     assert [manifest["backend"] for manifest in manifests] == ["cuda"] * 3
     assert [call.outcome for call in nativeops.replay(tmp_path)] == ["agrees"] * 3
+
+
+TWICE_WITHOUT_A_GPU = """
+import nativeops
+from nativeops._debug.cuda import CudaPlace
+
+for _ in range(2):
+    try:
+        CudaPlace(0)
+    except nativeops.DeviceError:
+        print("refused")
+"""
+
+
+def test_a_missing_gpu_is_named_each_time():
+    assert (
+        python("-c", TWICE_WITHOUT_A_GPU, env={"CUDA_VISIBLE_DEVICES": ""}).stdout
+        == "refused\n" * 2
+    )
+
+
+WHO_LOADS_CUBLAS = """
+import pathlib, sys, nativeops
+from nativeops._core.context import context_for
+from nativeops._debug.cuda import CudaPlace
+
+sys.path.insert(0, sys.argv[1])
+for for_lstm in (False, True):
+    context_for(CudaPlace(0), for_lstm=for_lstm)
+    print(sys.argv[1] in pathlib.Path("/proc/self/maps").read_text())
+"""
+
+
+def test_pips_cublas_is_loaded_for_an_lstm_and_not_for_the_automata(emulated, tmp_path):
+    folder = tmp_path / "nvidia/cu13/lib"
+    folder.mkdir(parents=True)
+    command = ["cc", "-shared", "-xc", "/dev/null", "-o", folder / "libcublas.so.13"]
+    subprocess.run(command, check=True)
+    assert python("-c", WHO_LOADS_CUBLAS, tmp_path, env=emulated).stdout == "False\nTrue\n"

@@ -33,7 +33,9 @@ def test_every_operation_replays_to_the_bit(tmp_path, rng):
     call_everything(rng)
     calls = nativeops.replay(tmp_path)
     assert (
-        [call.operation for call in calls] == operations == [n for n in ENTRIES if n != "lstm_pack"]
+        [call.operation for call in calls]
+        == operations
+        == [n for n in ENTRIES if n not in ("lstm_pack", "scale_gradient")]
     )
     assert {(call.outcome, call.difference) for call in calls} == {("agrees", 0)}
     assert all(call.seconds > 0 for call in calls)

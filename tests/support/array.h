@@ -65,7 +65,8 @@ std::string position(const Shape& shape, int64_t flat);
 struct Results {
   std::string origin;  // for failure messages
   std::map<std::string, Array> arrays;
-  Bytes buffer;  // `saved` or `packed`
+  Bytes buffer;           // `saved` or `packed`
+  std::string plan = {};  // nops_context_info.last_plan
 
   [[nodiscard]] bool has(const std::string& name) const { return arrays.contains(name); }
   const Array& operator[](const std::string& name) const;

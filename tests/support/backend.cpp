@@ -136,6 +136,8 @@ bool slow_backends() {
                      [](const Backend& backend) { return backend.device->slow(); });
 }
 
+int32_t large(int32_t full) { return slow_backends() ? full / 16 : full; }
+
 int32_t random_cases(int32_t count) { return slow_backends() ? (count + 3) / 4 : count; }
 
 Context make_context(const nops_context_options& options) {

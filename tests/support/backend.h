@@ -57,6 +57,8 @@ Backend cpu_backend(int32_t threads);
 
 // Whether some backend is emulated, or else very slow.
 bool slow_backends();
+// The size of a [large] test: `full`, or a sixteenth of it on slow backends.
+int32_t large(int32_t full);
 // How many of `count` random cases to run.
 int32_t random_cases(int32_t count);
 

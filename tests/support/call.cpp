@@ -91,6 +91,12 @@ void Call::scratch(nops_tensor& field) {
       std::make_unique<Block>(*device_, bytes, setup_.buffer_fill));
 }
 
+std::string Call::plan() {
+  auto info = zeroed<nops_context_info>();
+  require_ok(nops_context_describe(context(), &info));
+  return info.last_plan;
+}
+
 nops_sizes Call::sizes() {
   nops_sizes sizes{};
   require_ok(query_with(context(), args(), &sizes));
@@ -107,6 +113,7 @@ Results Call::results() {
   std::string name;
   try {
     require_ok(run());
+    results.plan = plan();
     for (const Argument& argument : arguments_) {
       name = argument.name + " ";
       const Block& block = *argument.block;

@@ -84,6 +84,8 @@ class Call {
   void output_buffer(const char* name, nops_tensor& field, int64_t bytes);
   void scratch(nops_tensor& field);  // last, since it asks for the sizes
 
+  // What nops_context_info.last_plan says now.
+  std::string plan();
   nops_sizes sizes();
   nops_status run();
   // Runs. Throws unless the call succeeds, fills its outputs and writes nowhere else.

@@ -93,6 +93,11 @@ void expect_same_bits(const Results& actual, const Results& expected,
   }
 }
 
+int64_t planned(const Results& results, const std::string& key) {
+  const size_t at = results.plan.find(' ' + key + '=');
+  return at == std::string::npos ? -1 : std::stoll(results.plan.substr(at + key.size() + 2));
+}
+
 void expect_error(nops_status actual, nops_status expected, const Words& words) {
   const std::string message = actual == NOPS_OK ? "" : nops_last_error();
   INFO("message: " << message);

@@ -17,6 +17,9 @@ void expect_norm(const Results& actual, const std::string& name, const Array& ex
 void expect_same_bits(const Results& actual, const Results& expected,
                       const std::set<std::string>& except = {});
 
+// The number after `key=` in the results' plan, or -1.
+int64_t planned(const Results& results, const std::string& key);
+
 using Words = std::vector<std::string>;
 // The status, and a message in which each of `words` stands as a whole word or number.
 void expect_error(nops_status actual, nops_status expected, const Words& words);

@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(kPosteriorThreads, 2)
       write_failed_frame(params, t, b, sequence.status);
       continue;
     }
-    const Wide* alpha = work.record(member, kByTarget, i);
+    const Wide* alpha = work.record(member, kByTarget, graph.by_state ? i + 1 : i);
     const Wide* beta = work.record(member, kBySource, i + 1);
     const Wide inverse =
         inverse_total(work.record(member, kByTarget, i + 1), beta, states, sequence.total);
@@ -101,7 +101,7 @@ __global__ void __launch_bounds__(kPosteriorThreads, 2)
     if (params.kind == ScoreKind::kLogits) {
       shift = shift_of_frame(scores, labels, graph.slots, shared_memory());
     }
-    if (stages) {
+    if (stages && !graph.by_state) {  // by state, each value is read once
       auto* staged = reinterpret_cast<Wide*>(shared_memory() + kBlockCellBytes);
       __syncthreads();
       for (int state = thread_index(); state < states; state += thread_count()) {
@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(kPosteriorThreads, 2)
     }
 
     sum_rows(work.entries_of(member, kBySlot), work.lanes_of(member, kBySlot), graph.lanes[kBySlot],
-             alpha, beta, [&](int slot, const Sum<Wide>& sum) {
+             Factors<Wide>{alpha, beta}, [&](int /*sequence*/, int slot, const Sum<Wide>& sum) {
                const int32_t label = labels[slot];
                const double cost = shifted_cost(log_score(params.kind, scores, label), shift);
                const Wide factor = times(weight_of<Wide>(cost), inverse);
@@ -124,7 +124,8 @@ __global__ void __launch_bounds__(kPosteriorThreads, 2)
                  work.slot_factors[member][i * work.extents.slots + slot] = factor;
                }
                if (label < 0) return;
-               write_posterior(params, t, b, label, times(sum.weight(), factor),
+               write_posterior(params, t, b, label,
+                               times(sum.weight(), graph.by_state ? inverse : factor),
                                work.softmax[member]);
              });
   }
@@ -185,7 +186,19 @@ __global__ void __launch_bounds__(kEdgeThreads)
   for (int64_t i = first_item(); i < count; i += item_stride()) values[i] = 0.0F;
 }
 
+// A block takes one row at a time.
+__global__ void __launch_bounds__(kPosteriorThreads) scale_kernel(const ScaleParams params) {
+  for (int64_t row = blockIdx.x; row < params.frames * params.sequences; row += gridDim.x) {
+    params.scale_row(row, thread_index(), thread_count());
+  }
+}
+
 }  // namespace
+
+void scale_rows(const Device& device, const ScaleParams& params, cudaStream_t stream) {
+  launch(scale_kernel, strided_grid(device, params.frames * params.sequences, 1),
+         block_for(params.labels / 4, kPosteriorThreads), 0, stream, params);
+}
 
 void clear_weight_gradient(const FsaCall& call) {
   const int64_t edges = call.params.bounds.edges;

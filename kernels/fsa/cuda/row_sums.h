@@ -69,6 +69,22 @@ __device__ __forceinline__ int assign_lanes(int rows, BeginOf begin_of, Lane* la
   return padded;
 }
 
+// What a table's entries are multiplied by, for kCount sequences whose vectors lie `stride` apart.
+// Without kWithOther the third factor is left out.
+template <class Weight, int kCount = 1, bool kWithOther = true>
+struct Factors {
+  static constexpr int kSequences = kCount;
+  const Weight* by_state;
+  const Weight* by_other;
+  int stride = 0;
+
+  __device__ __forceinline__ Weight term(const Entry<Weight>& entry, int sequence) const {
+    Weight weight = entry.weight;
+    if constexpr (kWithOther) weight = times(weight, by_other[sequence * stride + entry.other]);
+    return times(weight, by_state[sequence * stride + entry.state]);
+  }
+};
+
 // Four entries of a lane, whose loads are in flight together. Past its end they are dead edges.
 template <class Weight>
 struct Pack {
@@ -85,13 +101,11 @@ struct Pack {
     }
   }
 
-  __device__ __forceinline__ Sum<Weight> sum(const Lane& lane, const Weight* by_state,
-                                             const Weight* by_other) const {
+  template <class Factors>
+  __device__ __forceinline__ Sum<Weight> sum(const Lane& lane, const Factors& factors,
+                                             int sequence) const {
     Weight terms[kEntries];
-    for (int k = 0; k < kEntries; ++k) {
-      const Entry<Weight>& entry = entries[k];
-      terms[k] = times(times(entry.weight, by_other[entry.other]), by_state[entry.state]);
-    }
+    for (int k = 0; k < kEntries; ++k) terms[k] = factors.term(entries[k], sequence);
     return Sum<Weight>::of(terms, first, lane.width);
   }
 };
@@ -110,32 +124,38 @@ struct LoadedLane {
         head(table, lane, lane.first),
         widest(__shfl_sync(kAllLanes, lane.width, 0)) {}
 
-  // Calls use(row, sum) in each lane that names a row.
-  template <class Use>
-  __device__ __forceinline__ void sum_row(const Weight* by_state, const Weight* by_other,
-                                          Use use) const {
-    Sum<Weight> sum = head.sum(lane, by_state, by_other);
+  // Calls use(sequence, row, sum) in each lane that names a row.
+  template <class Factors, class Use>
+  __device__ __forceinline__ void sum_row(const Factors& factors, Use use) const {
+    Sum<Weight> sums[Factors::kSequences];
+    NOPS_UNROLL_4
+    for (int s = 0; s < Factors::kSequences; ++s) sums[s] = head.sum(lane, factors, s);
     const int step = Pack<Weight>::kEntries * lane.width;
     NOPS_KEEP_LOOP
     for (int first = lane.first + step; first < lane.end; first += step) {
-      sum.add(Pack<Weight>(table, lane, first).sum(lane, by_state, by_other));
+      const Pack<Weight> pack(table, lane, first);
+      NOPS_UNROLL_4
+      for (int s = 0; s < Factors::kSequences; ++s) sums[s].add(pack.sum(lane, factors, s));
     }
-    add_neighbours(sum, lane.width, widest);
-    if (lane.row >= 0) use(lane.row, sum);
+    NOPS_UNROLL_4
+    for (int s = 0; s < Factors::kSequences; ++s) {
+      add_neighbours(sums[s], lane.width, widest);
+      if (lane.row >= 0) use(s, lane.row, sums[s]);
+    }
   }
 };
 
-// Calls use(row, sum) once for each row. A whole block calls it, and it has no barrier.
-template <class Weight, class Use>
+// Calls use(sequence, row, sum) once for each. A whole block calls it, and it has no barrier.
+template <class Weight, class Factors, class Use>
 __device__ __forceinline__ void sum_rows(const Entry<Weight>* table, const Lane* lanes, int count,
-                                         const Weight* by_state, const Weight* by_other, Use use) {
+                                         const Factors& factors, Use use) {
   if (thread_index() >= count) return;
   Lane next = lanes[thread_index()];
   NOPS_KEEP_LOOP
   for (int i = thread_index(); i < count; i += thread_count()) {
     const Lane lane = next;
     if (i + thread_count() < count) next = lanes[i + thread_count()];
-    LoadedLane<Weight>(table, lane).sum_row(by_state, by_other, use);
+    LoadedLane<Weight>(table, lane).sum_row(factors, use);
   }
 }
 

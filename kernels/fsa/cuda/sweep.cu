@@ -1,204 +1,224 @@
-// The time loop. One block takes alpha of one sequence forward, and a second takes beta backward at
-// the same time:
+// The time loop over an automaton's tables. One block takes alpha forward, and a second takes beta
+// backward at the same time:
 //
 //   next[row] = sum over the row's entries of weight * current[state] * p[t][slot]
 //
-// A frame costs one barrier. p is worked out a tile of frames ahead, off the chain from frame to
-// frame. The two vectors and the tile are in shared memory where they fit, and in scratch where
-// not; an automaton with no more lanes than threads also keeps its edges in registers.
+// A frame costs one barrier. The two vectors and a tile of p are in shared memory where they fit,
+// and in scratch where not. An automaton with no more lanes than threads keeps its edges in
+// registers. A larger one reads its table on every frame, so if it is shared, a block serves
+// two sequences with each read.
 #include "kernels/fsa/cuda/row_sums.h"
+#include "kernels/fsa/cuda/score_tile.h"
 
 namespace nops::cuda {
 namespace {
 
-// Scores in a tile. More would take shared memory that serves better as a cache for the tables.
-constexpr int64_t kTileScores = 2048;
-
-struct Job {
-  int32_t first_segment;
-  int32_t end_segment;
-  bool records;
-  SweepMemory memory;
+// Which code a launch holds.
+enum class Kind {
+  kSmall,  // no automaton is large
+  kLarge,
+  kPaired,   // a large shared automaton, and two sequences a block
+  kSpilled,  // the vectors are in scratch
 };
+// As many as leave each thread enough registers.
+NOPS_HOST_DEVICE constexpr int most_threads(Kind kind) {
+  return kind == Kind::kSmall ? 896 : kind == Kind::kPaired ? 640 : 768;
+}
 
-template <class Weight>
+template <class Weight, int kSequences>
 class Sweep {
  public:
+  // Each sequence has `memory`'s layout, one after the other from `base` on.
   __device__ __forceinline__ Sweep(const FsaParams& params, const Workspace<Weight>& work,
-                                   const Job& job, char* memory)
+                                   const SweepMemory& memory, bool records, char* base)
       : params_(params),
         work_(work),
-        job_(job),
-        states_(work.graph[member()]->states),
-        slots_(work.graph[member()]->slots),
-        current_(reinterpret_cast<Weight*>(memory)),
-        next_(current_ + states_),
-        tile_(next_ + states_) {}
+        memory_(memory),
+        records_(records),
+        states_(work.graph[member(0)]->states),
+        stride_(kSequences == 1 ? 0 : static_cast<int>(memory.bytes() / sizeof(Weight))),
+        base_(reinterpret_cast<Weight*>(base)) {}
 
-  static __device__ __forceinline__ int member() { return static_cast<int>(blockIdx.x); }
+  static __device__ __forceinline__ int member(int s) {
+    return static_cast<int>(blockIdx.x) * kSequences + s;
+  }
   static __device__ __forceinline__ int32_t table() { return static_cast<int32_t>(blockIdx.y); }
   static __device__ __forceinline__ bool backward() { return table() == kBySource; }
 
-  // sum_frame(current, p, use) calls use(state, sum) for every state.
-  template <class SumFrame>
+  // sum_frame(factors, use) calls use(sequence, state, sum) for every state. The sequences take
+  // their steps together, each from its own first frame, until it has had its own number.
+  template <bool kByState, class SumFrame>
   __device__ __forceinline__ void run(int segment, SumFrame sum_frame) {
-    const int frames = work_.frames_in(segment, work_.sequence[member()]->length);
-    const Weight* from =
-        backward() ? work_.latest_beta(member()) : work_.checkpoint(member(), segment);
-    Record<Weight>* record = nullptr;
-    if (job_.records) record = work_.record(member(), table(), backward() ? frames : 0);
-    for (int state = thread_index(); state < states_; state += thread_count()) {
-      current_[state] = from[state];
-      if constexpr (!kIsViterbi<Weight>) {
-        if (job_.records) record[state] = current_[state];
-      }
+    int frames[kSequences];
+    int steps = 0;
+    NOPS_UNROLL_4
+    for (int s = 0; s < kSequences; ++s) {
+      frames[s] = exists(s) ? work_.frames_in(segment, work_.sequence[member(s)]->length) : 0;
+      steps = max(steps, frames[s]);
+      if (exists(s)) begin(s, segment, frames[s]);
     }
 
-    for (int done = 0; done < frames;) {
-      const int count = min(frames - done, job_.memory.tile_frames);
-      load_tile(segment * work_.segment_frames + (backward() ? frames - 1 - done : done), count);
-      done += count;
+    const int slots = work_.graph[member(0)]->slots;
+    const int32_t* state_slots = work_.state_slots[member(0)];
+    Weight* const tile = base_ + 2 * states_;
+    for (int step = 0; step < steps;) {
+      NOPS_UNROLL_4
+      for (int s = 0; s < kSequences; ++s) {
+        if (step >= frames[s]) continue;
+        const int first = backward() ? frames[s] - 1 - step : step;
+        load_score_tile(params_, work_, member(s), segment * work_.segment_frames + first,
+                        backward() ? -1 : 1, min(frames[s] - step, memory_.tile_frames),
+                        tile + s * stride_);
+      }
+      const int end = step + min(steps - step, memory_.tile_frames);
       NOPS_KEEP_LOOP
-      for (const Weight* p = tile_; p != tile_ + count * slots_; p += slots_) {
-        if (job_.records) record += backward() ? -work_.extents.states : work_.extents.states;
-        sum_frame(current_, p, [&](int state, const Sum<Weight>& sum) {
-          next_[state] = sum.weight();
-          if (job_.records) record[state] = sum.record();
+      for (const Weight* p = tile; step < end; ++step, p += slots) {
+        if (kByState && backward()) {
+          NOPS_UNROLL_4
+          for (int s = 0; s < kSequences; ++s) {
+            if (step < frames[s]) weigh(vector(s, step), p + s * stride_, state_slots);
+          }
+          __syncthreads();
+        }
+        const Factors<Weight, kSequences, !kByState> factors{vector(0, step), p, stride_};
+        sum_frame(factors, [&](int s, int state, const Sum<Weight>& sum) {
+          if (step >= frames[s]) return;
+          Weight weight = sum.weight();
+          if (kByState && !backward()) weight = times(weight, p[s * stride_ + state_slots[state]]);
+          vector(s, step + 1)[state] = weight;
+          if (!records_) return;
+          if constexpr (kIsViterbi<Weight>) {
+            record(s, frames[s], step + 1)[state] = sum.position;
+          } else {
+            record(s, frames[s], step + 1)[state] = weight;
+          }
         });
-        Weight* const written = next_;
-        next_ = current_;
-        current_ = written;
         __syncthreads();
       }
     }
 
-    // Each thread stores the states that it loads, so this needs no barrier on either side.
-    Weight* to = backward() ? work_.latest_beta(member()) : work_.checkpoint(member(), segment + 1);
-    for (int state = thread_index(); state < states_; state += thread_count()) {
-      to[state] = current_[state];
+    NOPS_UNROLL_4
+    for (int s = 0; s < kSequences; ++s) {
+      if (exists(s)) finish(s, segment, frames[s]);
     }
   }
 
  private:
-  // p for `count` frames from `first` on, in the order of the sweep. It ends with a barrier.
-  __device__ __forceinline__ void load_tile(int64_t first, int count) {
-    const int size = count * slots_;
-    auto* log_scores = reinterpret_cast<float*>(tile_ + size);
-    float* shifts = log_scores + size;
-    const int32_t* labels = work_.labels[member()];
-    const int64_t b = work_.first_sequence + member();
-    const int direction = backward() ? -1 : 1;
-    const bool logits = params_.kind == ScoreKind::kLogits;
+  [[nodiscard]] __device__ __forceinline__ bool exists(int s) const {
+    return s == 0 || member(s) < work_.members;
+  }
+  // A sequence's vector, and its record, after so many steps.
+  [[nodiscard]] __device__ __forceinline__ Weight* vector(int s, int steps) const {
+    return base_ + s * stride_ + (steps & 1) * states_;
+  }
+  [[nodiscard]] __device__ __forceinline__ Record<Weight>* record(int s, int frames,
+                                                                  int steps) const {
+    return work_.record(member(s), table(), backward() ? frames - steps : steps);
+  }
 
-    // The loads are kept apart from the stores, which the compiler may not move them past.
-    constexpr int kLoads = 4;
-    for (int first_load = thread_index(); first_load < size;
-         first_load += kLoads * thread_count()) {
-      float loaded[kLoads];
-      for (int k = 0; k < kLoads; ++k) {
-        const int i = min(first_load + k * thread_count(), size - 1);
-        loaded[k] = log_score(params_.kind, params_.scores.row(first + i / slots_ * direction, b),
-                              labels[i % slots_]);
-      }
-      for (int k = 0; k < kLoads; ++k) {
-        const int i = first_load + k * thread_count();
-        if (i < size) log_scores[i] = loaded[k];
+  __device__ __forceinline__ void begin(int s, int segment, int frames) {
+    const Weight* from =
+        backward() ? work_.latest_beta(member(s)) : work_.checkpoint(member(s), segment);
+    for (int state = thread_index(); state < states_; state += thread_count()) {
+      vector(s, 0)[state] = from[state];
+      if constexpr (!kIsViterbi<Weight>) {
+        if (records_) record(s, frames, 0)[state] = from[state];
       }
     }
+  }
 
-    if (logits) {
-      __syncthreads();
-      for (int frame = warp_index(); frame < count; frame += warp_count()) {
-        float largest = -INFINITY;
-        for (int slot = lane_index(); slot < slots_; slot += kWarp) {
-          largest = fmaxf(largest, log_scores[frame * slots_ + slot]);
-        }
-        largest = warp_reduce(largest, Larger{});
-        if (lane_index() == 0) shifts[frame] = shift_for(largest);
-      }
-      __syncthreads();
+  // Each thread stores the states that it loads in `begin`, so this needs no barrier after it.
+  __device__ __forceinline__ void finish(int s, int segment, int frames) {
+    Weight* to =
+        backward() ? work_.latest_beta(member(s)) : work_.checkpoint(member(s), segment + 1);
+    for (int state = thread_index(); state < states_; state += thread_count()) {
+      to[state] = vector(s, frames)[state];
     }
+  }
 
-    bool bad = false;
-    for (int i = thread_index(); i < size; i += thread_count()) {
-      const double cost = shifted_cost(log_scores[i], logits ? shifts[i / slots_] : 0.0F);
-      tile_[i] = weight_of<Weight>(cost);
-      bad |= is_bad_cost(cost);
+  __device__ __forceinline__ void weigh(Weight* beta, const Weight* p, const int32_t* state_slots) {
+    for (int state = thread_index(); state < states_; state += thread_count()) {
+      beta[state] = times(beta[state], p[state_slots[state]]);
     }
-    if (bad) atomicMax(&work_.sequence[member()]->status, kNotFinite);
-    __syncthreads();
   }
 
   const FsaParams& params_;
   const Workspace<Weight>& work_;
-  const Job& job_;
+  const SweepMemory& memory_;
+  bool records_;
   int states_;
-  int slots_;
-  Weight* current_;
-  Weight* next_;
-  Weight* tile_;
+  int stride_;
+  Weight* base_;
 };
 
-template <class Weight, bool kOnChip>
-__global__ void __launch_bounds__(kMaxThreads)
-    sweep_kernel(const FsaParams params, const Workspace<Weight> work, const Job job) {
-  const int member = Sweep<Weight>::member();
-  const int32_t table = Sweep<Weight>::table();
-  Sweep<Weight> sweep(
-      params, work, job,
-      kOnChip ? shared_memory() : work.spilled[member] + table * job.memory.bytes());
+template <class Weight, Kind kKind>
+__global__ void __launch_bounds__(most_threads(kKind))
+    sweep_kernel(const FsaParams params, const Workspace<Weight> work, const Segments segments,
+                 const SweepMemory memory) {
+  using Block = Sweep<Weight, kKind == Kind::kPaired ? 2 : 1>;
+  const int member = Block::member(0);
+  const int32_t table = Block::table();
+  Block sweep(
+      params, work, memory, segments.records,
+      kKind != Kind::kSpilled ? shared_memory() : work.spilled[member] + table * memory.bytes());
   const Entry<Weight>* entries = work.entries_of(member, table);
   const Lane* lanes = work.lanes_of(member, table);
   const int lane_count = work.graph[member]->lanes[table];
+  const auto from_table = [&](const auto& factors, auto use) {
+    sum_rows(entries, lanes, lane_count, factors, use);
+  };
 
-  if (kOnChip && lane_count <= thread_count()) {
+  if (!kIsViterbi<Weight> && kKind != Kind::kSmall && work.graph[member]->by_state) {
+    for (int segment = segments.first; segment < segments.end; ++segment) {
+      sweep.template run<!kIsViterbi<Weight>>(segment, from_table);
+    }
+  } else if (kKind == Kind::kSmall && lane_count <= thread_count()) {
     const bool has_lane = thread_index() < lane_count;
     const LoadedLane<Weight> own(entries, has_lane ? lanes[thread_index()] : Lane{-1, 0, 0, 1});
-    for (int segment = job.first_segment; segment < job.end_segment; ++segment) {
-      sweep.run(segment, [&](const Weight* current, const Weight* p, auto use) {
-        if (has_lane) own.sum_row(current, p, use);
+    for (int segment = segments.first; segment < segments.end; ++segment) {
+      sweep.template run<false>(segment, [&](const auto& factors, auto use) {
+        if (has_lane) own.sum_row(factors, use);
       });
     }
-    return;
+  } else {
+    for (int segment = segments.first; segment < segments.end; ++segment) {
+      sweep.template run<false>(segment, from_table);
+    }
   }
-  for (int segment = job.first_segment; segment < job.end_segment; ++segment) {
-    sweep.run(segment, [&](const Weight* current, const Weight* p, auto use) {
-      sum_rows(entries, lanes, lane_count, current, p, use);
-    });
-  }
-}
-
-template <class Weight>
-void launch_sweep(const FsaCall& call, const Workspace<Weight>& work, Job job, int directions) {
-  const Extents& extents = work.extents;
-  const int64_t tile_frames = std::clamp<int64_t>(kTileScores / extents.slots, 1,
-                                                  std::min(kMaxTileFrames, work.segment_frames));
-  job.memory = {extents, static_cast<int32_t>(tile_frames)};
-  const bool on_chip = job.memory.bytes() <= call.device.shared_bytes_per_block;
-  if (!on_chip) job.memory = spilled_sweep_memory(extents);
-
-  const int64_t threads =
-      std::max({extents.states, extents.edges / 4, job.memory.tile_frames * extents.slots / 8});
-  launch(on_chip ? sweep_kernel<Weight, true> : sweep_kernel<Weight, false>,
-         dim3(static_cast<unsigned>(work.members), directions), block_for(threads, kMaxThreads),
-         on_chip ? job.memory.bytes() : 0, call.stream, call.params, work, job);
 }
 
 }  // namespace
 
 template <class Weight>
-void sweep_ahead(const FsaCall& call, const Workspace<Weight>& work, int64_t segments) {
-  if (segments > 0) launch_sweep(call, work, {0, static_cast<int32_t>(segments), false, {}}, 1);
+int sweep_tables(const FsaCall& call, const Workspace<Weight>& work, Segments segments) {
+  const Extents& extents = work.extents;
+  const int directions = segments.records ? work.directions : 1;
+  SweepMemory memory{extents, tile_frames_for(kTileScores, extents.slots, work.segment_frames)};
+  Kind kind = extents.edges > kMostRegisterEdges ? Kind::kLarge : Kind::kSmall;
+  auto kernel = kind == Kind::kLarge ? sweep_kernel<Weight, Kind::kLarge>
+                                     : sweep_kernel<Weight, Kind::kSmall>;
+  int sequences = 1;
+  if (memory.bytes() > call.device.shared_bytes_per_block) {
+    memory = spilled_sweep_memory(extents);
+    kind = Kind::kSpilled;
+    kernel = sweep_kernel<Weight, Kind::kSpilled>;
+    sequences = 0;
+  } else if (kind == Kind::kLarge && call.params.shares_automaton() &&
+             2 * memory.bytes() <= call.device.shared_bytes_per_block &&
+             // While a multiprocessor is idle, a block of its own serves a sequence sooner.
+             work.members * directions > call.device.multiprocessors) {
+    kind = Kind::kPaired;
+    kernel = sweep_kernel<Weight, Kind::kPaired>;
+    sequences = 2;
+  }
+  const int64_t threads =
+      std::max({extents.states, extents.edges / 4, memory.tile_frames * extents.slots / 8});
+  const auto blocks = static_cast<unsigned>(ceil_div(work.members, std::max(sequences, 1)));
+  launch(kernel, dim3(blocks, directions), block_for(threads, most_threads(kind)),
+         sequences * memory.bytes(), call.stream, call.params, work, segments, memory);
+  return sequences;
 }
-template void sweep_ahead(const FsaCall&, const Workspace<Wide>&, int64_t);
-template void sweep_ahead(const FsaCall&, const Workspace<double>&, int64_t);
-
-template <class Weight>
-void sweep_segment(const FsaCall& call, const Workspace<Weight>& work, int64_t segment) {
-  const auto first = static_cast<int32_t>(segment);
-  launch_sweep(call, work, {first, first + 1, work.records_frames, {}}, work.directions);
-}
-template void sweep_segment(const FsaCall&, const Workspace<Wide>&, int64_t);
-template void sweep_segment(const FsaCall&, const Workspace<double>&, int64_t);
+template int sweep_tables(const FsaCall&, const Workspace<Wide>&, Segments);
+template int sweep_tables(const FsaCall&, const Workspace<double>&, Segments);
 
 }  // namespace nops::cuda

@@ -1,5 +1,6 @@
 // Builds the tables of workspace.h, a block for each automaton: from a prepared buffer and the
 // call's weights, or from CTC targets.
+#include "kernels/fsa/cuda/ctc_graph.h"
 #include "kernels/fsa/cuda/row_sums.h"
 #include "kernels/fsa/format.h"
 
@@ -12,7 +13,7 @@ constexpr int kBuildThreads = 512;
 template <class Weight>
 __device__ void refuse_graph(const Workspace<Weight>& work, int member) {
   if (thread_index() != 0) return;
-  *work.graph[member] = {kBadIndex, 0, 0, 1, 0, {0, 0, 0}};
+  *work.graph[member] = {kBadIndex, 0, 0, 1, 0, {0, 0, 0}, false};
   work.labels[member][0] = -1;
 }
 
@@ -27,6 +28,20 @@ __device__ bool matches_stamp_and_bounds(const FsaParams& params) {
 
 __device__ float cost_of_edge(const FsaParams& params, int32_t edge) {
   return params.weights.present ? params.weights[edge] : fsa_weights(params.fsa.data)[edge];
+}
+
+// Whether the graph is to be summed by state, and if so each state's slot. In a reversed graph a
+// node is a target and a slot. The choice follows from the automaton alone.
+__device__ __forceinline__ bool find_state_slots(const FsaView& fsa, int32_t* state_slots) {
+  if (fsa.reversed == 0 || fsa.edges <= kMostRegisterEdges || fsa.edges / 4 < fsa.states)
+    return false;
+  bool mixed = false;
+  for (int state = thread_index(); state < fsa.states; state += thread_count()) {
+    const int nodes = fsa.node_begin[state + 1] - fsa.node_begin[state];
+    state_slots[state] = nodes == 0 ? 0 : fsa.node_slot[fsa.node_begin[state]];
+    mixed |= nodes > 1;
+  }
+  return __syncthreads_or(mixed) == 0;
 }
 
 // The rows by source and by slot. The buffer lists edges by node, in a graph that may be reversed.
@@ -49,8 +64,13 @@ __device__ __forceinline__ void build_backward_tables(const FsaParams& params,
     const int32_t near = fsa.node_state[node];
     const int32_t far = fsa.out_target[i];
     const auto weight = weight_of<Wide>(cost_of_edge(params, fsa.out_edge[i]));
-    by_slot[node_first[node] + i - fsa.out_begin[node]] = {reversed ? far : near,
-                                                           reversed ? near : far, weight};
+    if (!graph.by_state) {
+      by_slot[node_first[node] + i - fsa.out_begin[node]] = {reversed ? far : near,
+                                                             reversed ? near : far, weight};
+    } else if (i < fsa.nodes) {
+      const int32_t state = fsa.node_state[fsa.slot_node[i]];
+      by_slot[i] = {state, state, certain<Wide>()};
+    }
     if (reversed) {
       by_source[i] = {fsa.node_state[fsa.in_node[i]], fsa.node_slot[fsa.in_node[i]],
                       weight_of<Wide>(cost_of_edge(params, fsa.in_edge[i]))};
@@ -68,6 +88,7 @@ __device__ __forceinline__ void build_backward_tables(const FsaParams& params,
   graph.lanes[kBySlot] = assign_lanes(
       fsa.slots,
       [&](int slot) {
+        if (graph.by_state) return fsa.slot_begin[slot];
         return slot < fsa.slots ? node_first[fsa.slot_node[fsa.slot_begin[slot]]] : fsa.edges;
       },
       work.lanes_of(member, kBySlot), cells);
@@ -79,7 +100,7 @@ __global__ void __launch_bounds__(kBuildThreads)
   const auto member = static_cast<int>(blockIdx.x);
   if (!matches_stamp_and_bounds(params)) return refuse_graph(work, member);
   const FsaView fsa(params.fsa.data, work.first_sequence + member);
-  Graph graph{kOk, fsa.states, fsa.edges, max(fsa.slots, 1), fsa.start, {0, 0, 0}};
+  Graph graph{kOk, fsa.states, fsa.edges, max(fsa.slots, 1), fsa.start, {0, 0, 0}, false};
 
   int32_t* labels = work.labels[member];
   for (int slot = thread_index(); slot < graph.slots; slot += thread_count()) labels[slot] = -1;
@@ -103,36 +124,11 @@ __global__ void __launch_bounds__(kBuildThreads)
       fsa.states, [&](int state) { return fsa.arrival_begin[state]; },
       work.lanes_of(member, kByTarget), shared_memory());
   if constexpr (!kIsViterbi<Weight>) {
+    graph.by_state = find_state_slots(fsa, work.state_slots[member]);
     if (work.directions == 2) build_backward_tables(params, work, member, fsa, graph);
   }
   if (thread_index() == 0) *work.graph[member] = graph;
 }
-
-// State 2 i is the blank before target i, and state 2 i + 1 that target. An edge has the label of
-// the state it enters, and comes from 0, 1 or 2 states before. The blank is slot 0.
-struct CtcGraph {
-  int states;
-  bool label_loop;
-  const int32_t* slot_of_target;
-
-  [[nodiscard]] __device__ int32_t slot_of(int state) const {
-    return state % 2 == 0 ? 0 : slot_of_target[state / 2];
-  }
-
-  [[nodiscard]] __device__ bool has_edge(int source, int target) const {
-    if (source < 0 || target >= states) return false;
-    if (target == source) return label_loop || target % 2 == 0;
-    if (target == source + 1) return true;
-    return target % 2 == 1 && (!label_loop || slot_of(source) != slot_of(target));
-  }
-
-  // Rows have fixed sizes, so a missing edge is a dead one.
-  [[nodiscard]] __device__ Entry<Wide> entry(Table table, int source, int target) const {
-    if (!has_edge(source, target)) return {0, 0, impossible<Wide>()};
-    return {table == kBySource ? target : source, table == kBySlot ? target : slot_of(target),
-            certain<Wide>()};
-  }
-};
 
 __global__ void __launch_bounds__(kBuildThreads)
     ctc_tables_kernel(const FsaParams params, const Workspace<Wide> work) {
@@ -150,7 +146,7 @@ __global__ void __launch_bounds__(kBuildThreads)
 
   // Sorts the positions by label. Counting takes L^2 comparisons, and a path needs L frames.
   int32_t* sorted = work.indices[member];
-  int32_t* slot_of_target = sorted + length;
+  int32_t* slot_of_target = slots_of_targets(work, member, length);
   int32_t* slot_begin = slot_of_target + length;
   for (int i = thread_index(); i < length; i += thread_count()) {
     const int32_t label = targets(i);
@@ -197,7 +193,7 @@ __global__ void __launch_bounds__(kBuildThreads)
     }
   }
 
-  Graph graph{kOk, ctc.states, 3 * ctc.states, slots, 0, {0, 0, 0}};
+  Graph graph{kOk, ctc.states, 3 * ctc.states, slots, 0, {0, 0, 0}, false};
   const auto state_begin = [](int state) { return 3 * state; };
   graph.lanes[kByTarget] =
       assign_lanes(ctc.states, state_begin, work.lanes_of(member, kByTarget), shared_memory());

@@ -165,8 +165,6 @@ struct Sum<Wide> {
     return {__int_as_float((bits & 0x007fffff) | 0x3f800000),
             exponent + static_cast<float>((bits >> 23) - 127)};
   }
-
-  [[nodiscard]] __device__ __forceinline__ Wide record() const { return weight(); }
 };
 
 template <>
@@ -195,7 +193,6 @@ struct Sum<double> {
   }
 
   [[nodiscard]] __device__ __forceinline__ double weight() const { return cost; }
-  [[nodiscard]] __device__ __forceinline__ int32_t record() const { return position; }
 };
 
 // Gives the first of each `width` neighbouring lanes the sum of them all. Widths are powers of two

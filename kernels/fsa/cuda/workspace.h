@@ -5,11 +5,14 @@
 //
 //   by target   alpha[t+1][target] = sum of w alpha[t][source] p[t][slot]
 //   by source   beta[t][source]    = sum of w beta[t+1][target] p[t][slot]
-//   by slot     posterior[slot]    = p[t][slot] / total * sum of w alpha[t][source]
-//   beta[t+1][target]
+//   by slot     posterior[slot]    = p[t][slot] / total *
+//                                    sum of w alpha[t][source] beta[t+1][target]
 //
 // So an automaton becomes three tables, and one routine (row_sums.h) sums the rows of any of them.
 // Viterbi is the first sum with (min, +) in place of (+, *).
+//
+// In a large graph whose every state is entered by one label only, sums are taken *by state*: p is
+// applied once a state, and posterior[slot] = sum over its states of alpha[t+1] beta[t+1] / total.
 //
 // A *wave* is the sequences that run at once, and a *member* one of them. Time is cut into
 // *segments*: alpha is kept at the start of each, and alpha and beta are recorded for all frames of
@@ -60,6 +63,9 @@ struct alignas(16) Lane {
 // A row is split until no lane has more entries than this, or it has a whole warp.
 inline constexpr int kEntriesPerLane = 8;
 
+// With more edges than this, a graph is *large*: a block cannot keep them in registers.
+inline constexpr int kMostRegisterEdges = 4096;
+
 struct Graph {
   int32_t status;  // a SequenceStatus; with kBadIndex there are no states
   int32_t states;
@@ -67,6 +73,7 @@ struct Graph {
   int32_t slots;  // at least 1
   int32_t start;
   int32_t lanes[3];  // per table, in whole warps
+  bool by_state;
 };
 
 struct Sequence {
@@ -134,6 +141,7 @@ struct Workspace {
 
   Each<Graph> graph;
   Each<int32_t> labels;         // [slots]: -1 for a slot without a live edge
+  Each<int32_t> state_slots;    // [states], for a graph that is summed by state
   Each<Weight> finals;          // [states]
   Each<Entry<Weight>> entries;  // [tables][edges]
   Each<Lane> lanes;             // [tables][lanes]
@@ -204,12 +212,21 @@ void build_ctc_tables(const FsaCall& call, const Workspace<Wide>& work);
 template <class Weight>
 void open_sequences(const FsaCall& call, const Workspace<Weight>& work);
 
-// sweep.cu: alpha through the first `segments` segments, for the checkpoints only; then alpha and
-// beta through one segment.
+// The segments that one launch sweeps. With `records` it is one segment, for alpha and beta;
+// otherwise alpha alone goes through them, for the checkpoints.
+struct Segments {
+  int32_t first;
+  int32_t end;
+  bool records;
+};
+
+// sweep.cu. Gives the sequences that a block has served, and 0 for one whose vectors were too large
+// for shared memory.
 template <class Weight>
-void sweep_ahead(const FsaCall& call, const Workspace<Weight>& work, int64_t segments);
-template <class Weight>
-void sweep_segment(const FsaCall& call, const Workspace<Weight>& work, int64_t segment);
+int sweep_tables(const FsaCall& call, const Workspace<Weight>& work, Segments segments);
+// ctc_sweep.cu. Gives the target positions that a thread has held, and 0 where the targets are too
+// long for that and nothing was done.
+int sweep_ctc(const FsaCall& call, const Workspace<Wide>& work, Segments segments);
 
 // results.cu: loss and status, once alpha has reached the end; and a segment of the best path.
 template <class Weight>
@@ -217,6 +234,7 @@ void close_sequences(const FsaCall& call, const Workspace<Weight>& work);
 void trace_back(const FsaCall& call, const Workspace<double>& work, int64_t segment);
 
 // gradient.cu
+void scale_rows(const Device& device, const ScaleParams& params, cudaStream_t stream);
 void clear_weight_gradient(const FsaCall& call);
 void add_posteriors(const FsaCall& call, const Workspace<Wide>& work, int64_t segment);
 void count_edges(const FsaCall& call, const Workspace<Wide>& work, int64_t segment);

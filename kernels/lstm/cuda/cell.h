@@ -12,6 +12,12 @@
 
 namespace nops::cuda {
 
+// The kernel that runs Body(params, span, args...) on its block's direction.
+template <auto Body, class... Args>
+__global__ void in_each_direction(const __grid_constant__ Directions all, Args... args) {
+  Body(all.each[blockIdx.z].params, all.each[blockIdx.z].span, args...);
+}
+
 struct Gates {
   float g, i, f, o;
 };
@@ -118,9 +124,9 @@ struct BackwardStep {
     d_c = span.c[at.in_c(p)];
   }
 
-  // `recurrent` is what the next visit's d_gates w^T still has to add to d_h.
-  __device__ __forceinline__ void finish(const LstmParams& p, const LstmSpan& span, Cell at,
-                                         float recurrent) const {
+  // `recurrent` is what the next visit's d_gates w^T still has to add to d_h. Gives d_gates.
+  __device__ __forceinline__ Gates finish(const LstmParams& p, const LstmSpan& span, Cell at,
+                                          float recurrent) const {
     float carried = d_h + recurrent;
     Gates d{};
     if (source != kSkipped) {
@@ -139,6 +145,7 @@ struct BackwardStep {
     if (p.d_z.present) {
       store_gates(p, p.d_z.row(p.frame_of(span.first + at.v), at.sequence), at.cell, d);
     }
+    return d;
   }
 };
 

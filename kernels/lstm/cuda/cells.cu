@@ -25,7 +25,7 @@ __device__ __forceinline__ float value_or_zero(Matrix<const float> matrix, Cell 
   return matrix.present ? matrix(at.sequence, at.cell) : 0.0F;
 }
 
-__global__ void lstm_begin_forward(LstmParams p, LstmSpan span) {
+__device__ void lstm_begin_forward(const LstmParams& p, const LstmSpan& span) {
   if (p.training && blockIdx.x == 0 && threadIdx.x == 0) {
     auto* header = static_cast<char*>(p.saved.data);
     *reinterpret_cast<SavedStamp*>(header) = p.stamp(kSavedMagicCuda, 0, p.b.present);
@@ -40,7 +40,7 @@ __global__ void lstm_begin_forward(LstmParams p, LstmSpan span) {
 }
 
 // The host cannot look at `saved`. One that another kind of call wrote makes the gradients NaN.
-__global__ void lstm_begin_backward(LstmParams p, LstmSpan span) {
+__device__ void lstm_begin_backward(const LstmParams& p, const LstmSpan& span) {
   const bool fits =
       *static_cast<const SavedStamp*>(p.saved.data) == p.stamp(kSavedMagicCuda, 0, p.b.present);
   for_each_cell(p, 1, p.cells, [&](Cell at) {
@@ -49,24 +49,26 @@ __global__ void lstm_begin_backward(LstmParams p, LstmSpan span) {
   });
 }
 
-__global__ void lstm_end(LstmParams p, const float* h, const float* c, Matrix<float> h_out,
-                         Matrix<float> c_out) {
+__device__ void lstm_end(const LstmParams& p, const LstmSpan& span) {
+  const Matrix<float> h_out = p.backward ? p.d_y0 : p.y_final;
+  const Matrix<float> c_out = p.backward ? p.d_c0 : p.c_final;
+  const float* h = p.backward ? span.h : h_before(p, span, span.visits);
   for_each_cell(p, 1, p.cells, [&](Cell at) {
     if (h_out.present) h_out(at.sequence, at.cell) = h[at.in_h(p)];
-    if (c_out.present) c_out(at.sequence, at.cell) = c[at.in_c(p)];
+    if (c_out.present) c_out(at.sequence, at.cell) = span.c[at.in_c(p)];
   });
 }
 
-__global__ void lstm_forward_visit(LstmParams p, LstmSpan span, int32_t v, const float* recurrent) {
+__device__ void lstm_forward_visit(const LstmParams& p, const LstmSpan& span, int32_t v) {
   for_each_cell(p, 1, p.cells, [&](Cell at) {
     at.v = v;
     ForwardStep step;
     step.load(p, span, at);
-    step.finish(p, span, at, load_gates(p, recurrent + 4 * p.cells * at.sequence, at.cell));
+    step.finish(p, span, at, load_gates(p, span.recurrent + 4 * p.cells * at.sequence, at.cell));
   });
 }
 
-__global__ void lstm_backward_visit(LstmParams p, LstmSpan span, int32_t v) {
+__device__ void lstm_backward_visit(const LstmParams& p, const LstmSpan& span, int32_t v) {
   for_each_cell(p, 1, p.cells, [&](Cell at) {
     at.v = v;
     BackwardStep step;
@@ -75,7 +77,7 @@ __global__ void lstm_backward_visit(LstmParams p, LstmSpan span, int32_t v) {
   });
 }
 
-__global__ void lstm_rebuild(LstmParams p, LstmSpan span, int64_t blocks) {
+__device__ void lstm_rebuild(const LstmParams& p, const LstmSpan& span, int64_t blocks) {
   for_each_cell(p, blocks, p.cells, [&](Cell at) {
     const int64_t block = span.first / p.block_visits + at.v;
     const int64_t end = min((at.v + 1) * p.block_visits, int64_t{span.visits});
@@ -96,40 +98,33 @@ __global__ void lstm_rebuild(LstmParams p, LstmSpan span, int64_t blocks) {
 }
 
 // At least one block, which an empty call needs for its stamp.
-template <class... Params>
-void launch_cells(const LstmKernels& on, void (*kernel)(LstmParams, Params...), int64_t layers,
-                  std::type_identity_t<Params>... args) {
-  const int64_t items = std::max<int64_t>(layers * on.params.sequences * h_pitch(on.params), 1);
+template <auto Body, class... Args>
+void launch_cells(const LstmKernels& on, int64_t layers, Args... args) {
+  const LstmParams& p = on.params();
+  const int64_t items = std::max<int64_t>(layers * p.sequences * h_pitch(p), 1);
   const auto threads = static_cast<unsigned>(std::min<int64_t>(round_up(items, kWarp), kThreads));
-  launch(kernel, strided_grid(on.device, items, threads), threads, 0, on.stream, on.params,
-         args...);
+  launch(in_each_direction<Body, Args...>, on.grid(strided_grid(on.device, items, threads)),
+         threads, 0, on.stream, on.directions, args...);
 }
 
 }  // namespace
 
-void LstmKernels::begin(const LstmSpan& span) const {
-  launch_cells(*this, params.backward ? lstm_begin_backward : lstm_begin_forward, 1, span);
+void LstmKernels::begin() const {
+  if (params().backward) return launch_cells<lstm_begin_backward>(*this, 1);
+  launch_cells<lstm_begin_forward>(*this, 1);
 }
 
-void LstmKernels::end(const LstmSpan& span) const {
-  const Matrix<float> h_out = params.backward ? params.d_y0 : params.y_final;
-  const Matrix<float> c_out = params.backward ? params.d_c0 : params.c_final;
-  if (!h_out.present && !c_out.present) return;
-  const float* h = params.backward ? span.h : h_before(params, span, span.visits);
-  launch_cells(*this, lstm_end, 1, h, span.c, h_out, c_out);
+void LstmKernels::end() const { launch_cells<lstm_end>(*this, 1); }
+
+void LstmKernels::forward_visit(int32_t v) const { launch_cells<lstm_forward_visit>(*this, 1, v); }
+
+void LstmKernels::backward_visit(int32_t v) const {
+  launch_cells<lstm_backward_visit>(*this, 1, v);
 }
 
-void LstmKernels::forward_visit(const LstmSpan& span, int32_t v, const float* recurrent) const {
-  launch_cells(*this, lstm_forward_visit, 1, span, v, recurrent);
-}
-
-void LstmKernels::backward_visit(const LstmSpan& span, int32_t v) const {
-  launch_cells(*this, lstm_backward_visit, 1, span, v);
-}
-
-void LstmKernels::rebuild(const LstmSpan& span) const {
-  const int64_t blocks = ceil_div(span.visits, params.block_visits);
-  launch_cells(*this, lstm_rebuild, blocks, span, blocks);
+void LstmKernels::rebuild() const {
+  const int64_t blocks = ceil_div(directions.each[0].span.visits, params().block_visits);
+  launch_cells<lstm_rebuild>(*this, blocks, blocks);
 }
 
 }  // namespace nops::cuda

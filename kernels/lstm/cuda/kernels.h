@@ -1,6 +1,8 @@
 // The LSTM's CUDA kernels. A call is cut into spans of visits. Within a span everything is dense
 // and ordered by visit, then by sequence: row v B + b belongs to visit `first + v` of sequence b.
 // Skipped frames keep their rows, which hold zeros wherever a matrix product sums over rows.
+//
+// A launch serves one call or, as the two layers of its grid's z, both directions of a layer.
 #pragma once
 
 #include "kernels/core/cuda/launch.h"
@@ -29,6 +31,22 @@ struct LstmSpan {
   // float4s. Forward has two h, and a visit reads the one of its parity.
   float* h = nullptr;
   float* c = nullptr;  // (B, H)
+
+  float* recurrent = nullptr;  // (B, 4H): h w on the per-frame path
+  float* x_rows = nullptr;     // (rows, I): x, and later its gradient
+  float* h_rows = nullptr;     // (rows, H): h before each visit
+  Matrix<float> w;             // a copy, so that two directions' weights lie at a known distance
+  float* exchange = nullptr;   // the persistent backward's partial sums
+};
+
+// Two directions have the same sizes and variant, and want the same weights' and input's gradients.
+struct Directions {
+  struct Each {
+    LstmParams params;
+    LstmSpan span;
+  };
+  Each each[kMostDirections];
+  int32_t count = 1;
 };
 
 NOPS_HOST_DEVICE inline int64_t h_pitch(const LstmParams& p) { return (p.cells + 3) / 4 * 4; }
@@ -50,36 +68,51 @@ struct PersistentPlan {
   int32_t slices = 0;        // threads that share the sum for 4 columns
   int32_t threads = 0;
   int64_t shared_bytes = 0;
+
+  // In backward, what a block receives for one sequence: a part from each cell tile.
+  [[nodiscard]] NOPS_HOST_DEVICE int32_t received_quads() const {
+    return cell_tiles * tile_cells / 4;
+  }
+  [[nodiscard]] int64_t exchange_bytes(const LstmParams& p) const {
+    return 2 * p.sequences * cell_tiles * received_quads() * int64_t{sizeof(float4)};
+  }
 };
 
-// Each member enqueues at most one kernel.
+// Each member enqueues at most one kernel, on the directions' spans as they are now.
 struct LstmKernels {
   const Device& device;
-  const LstmParams& params;
+  const Directions& directions;
   cudaStream_t stream;
 
+  // For what the directions have in common.
+  [[nodiscard]] const LstmParams& params() const { return directions.each[0].params; }
+  [[nodiscard]] int64_t rows() const { return directions.each[0].span.visits * params().sequences; }
+  [[nodiscard]] dim3 grid(unsigned x, unsigned y = 1) const {
+    return {x, y, static_cast<unsigned>(directions.count)};
+  }
+
   // cells.cu. `begin` loads the state and writes or checks the stamp; `end` stores the state.
-  void begin(const LstmSpan& span) const;
-  void end(const LstmSpan& span) const;
-  // `recurrent` (B, 4H) is h w.
-  void forward_visit(const LstmSpan& span, int32_t v, const float* recurrent) const;
+  void begin() const;
+  void end() const;
+  void forward_visit(int32_t v) const;
   // Leaves the gradient of h without the term d_gates w^T.
-  void backward_visit(const LstmSpan& span, int32_t v) const;
+  void backward_visit(int32_t v) const;
   // Fills `cells` from the checkpoints. Lowmem's gates come without bias and activation.
-  void rebuild(const LstmSpan& span) const;
+  void rebuild() const;
 
   // rows.cu
-  void find_sources(const LstmSpan& span) const;
-  void gather_x(const LstmSpan& span, float* rows) const;
-  void gather_h(const LstmSpan& span, float* rows) const;
-  void scatter_d_x(const LstmSpan& span, const float* rows) const;
-  void sum_d_b(const LstmSpan& span, bool accumulate) const;
-  void zero_unvisited(Frames<float> frames, int64_t width) const;
+  void find_sources() const;
+  void copy_w() const;
+  void gather_x() const;
+  void gather_h() const;
+  void scatter_d_x() const;
+  void sum_d_b(bool accumulate) const;
+  void zero_unvisited() const;  // of y in forward, and of the input's gradient in backward
   void zero(Matrix<float> matrix, int64_t rows, int64_t columns) const;
 
   // persistent.cu
   [[nodiscard]] int64_t resident_persistent_blocks(const PersistentPlan& plan) const;
-  void run_persistent(const PersistentPlan& plan, const LstmSpan& span) const;
+  void run_persistent(const PersistentPlan& plan) const;
 };
 
 }  // namespace nops::cuda

@@ -1,14 +1,18 @@
 // The LSTM's time loop in one launch, with w in shared memory.
 //
-// Block (x, y) owns cell tile x of every gridDim.y-th tile of `rows` sequences. At each visit it
-// multiplies their rows by its part of w, and finishes its cells:
+// Block (x, y, z) owns cell tile x of every gridDim.y-th tile of `rows` sequences, in direction z.
+// It keeps the 4 gate columns of w for each of its cells. At each visit:
 //
-//   forward    h (rows, H) times the 4 gate columns of each of its cells
-//   backward   d_gates (rows, 4H) of the visit after, times its cells' rows of w, transposed
+//   forward    reads h (rows, H), multiplies it by those columns, and finishes its cells
+//   backward   adds up the parts of its cells' d_h, finishes them, and multiplies their d_gates by
+//              the same columns, transposed. That is its part of every cell's next d_h, (rows, H)
 //
-// Rows pass between blocks through global memory, with one grid barrier per visit. Splitting the
-// batch as well as the cells keeps that traffic to a few rows per block. With a single cell tile,
-// blocks share nothing, and the launch is an ordinary one.
+// h and the parts pass between blocks through global memory, with one grid barrier per visit.
+// Splitting the batch as well as the cells keeps that traffic to a few rows per block. With a
+// single cell tile, blocks share nothing, and the launch is an ordinary one. The parts are laid out
+// as
+//
+//   exchange   (visit's parity, receiving tile, B, sending tile, tile_cells)
 //
 // Each thread computes 4 output columns, for all the rows. The inner dimension is split among
 // `slices` threads, 4 elements (a quad) at a time. Shared memory holds float4s, laid out so that a
@@ -16,8 +20,8 @@
 //
 //   weights    (4, quads, column_quads)       element k of the sum is at (k % 4, k / 4)
 //   inputs     (rows, quads)
-//   partials   (rows, slices + 1, column_quads)     the spare slice staggers the rows over the
-//   banks
+//   partials   (rows, slices + 1, column_quads)     the spare slice staggers the banks
+//   received   (rows, sending tile, tile_cells / 4)  in backward
 #include <cooperative_groups.h>
 
 #include "kernels/lstm/cuda/cell.h"
@@ -32,13 +36,16 @@ struct Tile {
   float4* weights;
   float4* inputs;
   float4* partials;
+  float4* received;
   int partial_pitch;
 };
 
 __device__ __forceinline__ Tile tile_of(const PersistentPlan& plan) {
   auto* weights = reinterpret_cast<float4*>(shared_memory());
   float4* inputs = weights + 4 * plan.quads * plan.column_quads;
-  return {weights, inputs, inputs + plan.rows * plan.quads, (plan.slices + 1) * plan.column_quads};
+  float4* partials = inputs + plan.rows * plan.quads;
+  const int pitch = (plan.slices + 1) * plan.column_quads;
+  return {weights, inputs, partials, partials + plan.rows * pitch, pitch};
 }
 
 template <bool kBackward>
@@ -54,9 +61,16 @@ __device__ __forceinline__ void load_weights(const LstmParams& p, const Persiste
     const int column_quad = i % plan.column_quads;
     float4 value;
     if constexpr (kBackward) {
-      const int cell = first_cell + 4 * column_quad;
-      value = {w(cell, k, cell < p.cells), w(cell + 1, k, cell + 1 < p.cells),
-               w(cell + 2, k, cell + 2 < p.cells), w(cell + 3, k, cell + 3 < p.cells)};
+      const int gate = k % 4 == 0   ? p.gates.g
+                       : k % 4 == 1 ? p.gates.i
+                       : k % 4 == 2 ? p.gates.f
+                                    : p.gates.o;
+      const int cell = first_cell + k / 4;
+      const auto of_h = [&](int h) {
+        return w(h, gate * p.cells + cell, cell < p.cells && h < p.cells);
+      };
+      const int h = 4 * column_quad;
+      value = {of_h(h), of_h(h + 1), of_h(h + 2), of_h(h + 3)};
     } else {
       const int cell = first_cell + column_quad;
       const bool exists = k < p.cells && cell < p.cells;
@@ -90,12 +104,10 @@ __device__ __forceinline__ void add_product(float4& sum, float input, float4 wei
   sum.w += input * weights.w;
 }
 
-// Leaves the partial sums of the first `count` rows, for the whole block to read. The other rows
-// are computed from whatever shared memory holds, and never used.
+// Multiplies the inputs, and leaves the partial sums for the whole block to read. Rows beyond the
+// batch are computed from whatever shared memory holds, and never used.
 template <int kRows>
-__device__ __forceinline__ void multiply(const PersistentPlan& plan, const Tile& tile, int slice,
-                                         const float* rows, int count) {
-  stage(rows, count * plan.quads, plan.threads, tile.inputs);
+__device__ __forceinline__ void multiply(const PersistentPlan& plan, const Tile& tile, int slice) {
   __syncthreads();
   if (slice < plan.slices) {
     const int plane = plan.quads * plan.column_quads;
@@ -125,28 +137,57 @@ __device__ __forceinline__ void multiply(const PersistentPlan& plan, const Tile&
   __syncthreads();
 }
 
-// The sum over the slices of the Value at `column` of a row.
-template <class Value>
-__device__ __forceinline__ Value total(const PersistentPlan& plan, const Tile& tile, int row,
-                                       int column) {
-  const auto* parts = reinterpret_cast<const Value*>(tile.partials + row * tile.partial_pitch);
-  Value sum{};
+// The sum over the slices, for 4 columns of a row.
+__device__ __forceinline__ float4 total(const PersistentPlan& plan, const Tile& tile, int row,
+                                        int column_quad) {
+  const float4* parts = tile.partials + row * tile.partial_pitch + column_quad;
+  float4 sum{};
 #pragma unroll 8
   for (int slice = 0; slice < plan.slices; ++slice) {
-    const Value part = parts[slice * plan.tile_cells + column];
-    if constexpr (std::is_same_v<Value, float>) {
-      sum += part;
-    } else {
-      add_product(sum, 1.0F, part);
-    }
+    add_product(sum, 1.0F, parts[slice * plan.column_quads]);
   }
   return sum;
 }
 
-// Backward makes one more round than it has visits: the first has no product, the last no cells.
+// The parts that a cell tile receives in a round, from a sequence on.
+__device__ __forceinline__ float* parts_for(const LstmParams& p, const LstmSpan& span,
+                                            const PersistentPlan& plan, int round, int cell_tile,
+                                            int64_t sequence) {
+  const int64_t row = ((round & 1) * plan.cell_tiles + cell_tile) * p.sequences + sequence;
+  return span.exchange + 4 * row * plan.received_quads();
+}
+
+__device__ __forceinline__ void send_parts(const LstmParams& p, const LstmSpan& span,
+                                           const PersistentPlan& plan, const Tile& tile, int round,
+                                           int64_t first, int count) {
+  const int tile_quads = plan.tile_cells / 4;
+  for (int i = threadIdx.x; i < count * plan.column_quads; i += plan.threads) {
+    const int row = i / plan.column_quads;
+    const int quad = i % plan.column_quads;
+    auto* to =
+        reinterpret_cast<float4*>(parts_for(p, span, plan, round, quad / tile_quads, first + row));
+    to[blockIdx.x * tile_quads + quad % tile_quads] = total(plan, tile, row, quad);
+  }
+}
+
+__device__ __forceinline__ float received_sum(const PersistentPlan& plan, const Tile& tile, int row,
+                                              int column) {
+  const auto* parts = reinterpret_cast<const float*>(tile.received + row * plan.received_quads());
+  float sum = 0.0F;
+#pragma unroll 8
+  for (int sender = 0; sender < plan.cell_tiles; ++sender) {
+    sum += parts[sender * plan.tile_cells + column];
+  }
+  return sum;
+}
+
+// Backward makes one more round than it has visits: the first receives nothing, and the last only
+// receives.
 template <int kRows, bool kBackward>
 __global__ void __launch_bounds__(kMostPersistentThreads, 1)
-    lstm_persistent(LstmParams p, LstmSpan span, PersistentPlan plan) {
+    lstm_persistent(const __grid_constant__ Directions all, PersistentPlan plan) {
+  const LstmParams& p = all.each[blockIdx.z].params;
+  const LstmSpan& span = all.each[blockIdx.z].span;
   const Tile tile = tile_of(plan);
   load_weights<kBackward>(p, plan, tile);
   const int slice = static_cast<int>(threadIdx.x) / plan.column_quads;
@@ -171,23 +212,30 @@ __global__ void __launch_bounds__(kMostPersistentThreads, 1)
       if constexpr (kBackward) {
         BackwardStep step{};
         if (owns && v >= 0) step.load(p, span, at);
+        float recurrent = 0.0F;
         if (round > 0) {
-          const float* d_gates = span.d_gates + ((v + 1) * p.sequences + first) * 4 * p.cells;
-          multiply<kRows>(plan, tile, slice, d_gates, count);
+          stage(parts_for(p, span, plan, round, blockIdx.x, first), count * plan.received_quads(),
+                plan.threads, tile.received);
+          __syncthreads();
+          if (owns) recurrent = received_sum(plan, tile, row, column);
         }
-        if (!owns) continue;
-        const float recurrent = round > 0 ? total<float>(plan, tile, row, column) : 0.0F;
-        if (v >= 0) {
-          step.finish(p, span, at, recurrent);
-        } else {
-          span.h[at.in_h(p)] += recurrent;
+        if (v < 0) {
+          if (owns) span.h[at.in_h(p)] += recurrent;
+          __syncthreads();  // before the next pass overwrites what was received
+          continue;
         }
+        const Gates d = owns ? step.finish(p, span, at, recurrent) : Gates{};
+        if (row < kRows) tile.inputs[threadIdx.x] = {d.g, d.i, d.f, d.o};
+        multiply<kRows>(plan, tile, slice);
+        send_parts(p, span, plan, tile, round + 1, first, count);
       } else {
         ForwardStep step{};
         if (owns) step.load(p, span, at);
-        multiply<kRows>(plan, tile, slice, h_before(p, span, v) + first * h_pitch(p), count);
+        stage(h_before(p, span, v) + first * h_pitch(p), count * plan.quads, plan.threads,
+              tile.inputs);
+        multiply<kRows>(plan, tile, slice);
         if (!owns) continue;
-        const auto sum = total<float4>(plan, tile, row, column);
+        const float4 sum = total(plan, tile, row, column);
         step.finish(p, span, at, {sum.x, sum.y, sum.z, sum.w});
       }
     }
@@ -203,17 +251,17 @@ auto kernel_for(int rows, bool backward) {
 }  // namespace
 
 int64_t LstmKernels::resident_persistent_blocks(const PersistentPlan& plan) const {
-  return resident_blocks(device, kernel_for(plan.rows, params.backward), plan.threads,
+  return resident_blocks(device, kernel_for(plan.rows, params().backward), plan.threads,
                          plan.shared_bytes);
 }
 
-void LstmKernels::run_persistent(const PersistentPlan& plan, const LstmSpan& span) const {
-  const auto kernel = kernel_for(plan.rows, params.backward);
-  const dim3 grid(plan.cell_tiles, plan.sequence_tiles);
+void LstmKernels::run_persistent(const PersistentPlan& plan) const {
+  const auto kernel = kernel_for(plan.rows, params().backward);
+  const dim3 blocks = grid(plan.cell_tiles, plan.sequence_tiles);
   if (plan.cell_tiles > 1) {
-    launch_cooperative(kernel, grid, plan.threads, plan.shared_bytes, stream, params, span, plan);
+    launch_cooperative(kernel, blocks, plan.threads, plan.shared_bytes, stream, directions, plan);
   } else {
-    launch(kernel, grid, plan.threads, plan.shared_bytes, stream, params, span, plan);
+    launch(kernel, blocks, plan.threads, plan.shared_bytes, stream, directions, plan);
   }
 }
 

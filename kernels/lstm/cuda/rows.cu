@@ -1,6 +1,6 @@
 // The LSTM kernels that move rows between the caller's strided, padded tensors and the dense
 // matrices of a span. Padding is replaced by zeros on the way in, so cuBLAS never sees it.
-#include "kernels/lstm/cuda/kernels.h"
+#include "kernels/lstm/cuda/cell.h"
 
 namespace nops::cuda {
 namespace {
@@ -34,7 +34,7 @@ __device__ __forceinline__ void copy_row(float* __restrict__ to, const float* __
 }
 
 // Only real frames search, each back to the one before: O(T) in all for a sequence.
-__global__ void lstm_find_sources(LstmParams p, LstmSpan span) {
+__device__ void lstm_find_sources(const LstmParams& p, const LstmSpan& span) {
   for_each_row(p, span, [&](int64_t row, int64_t visit, int64_t sequence) {
     int64_t source = kSkipped;
     if (p.is_real(p.frame_of(visit), sequence)) {
@@ -45,36 +45,50 @@ __global__ void lstm_find_sources(LstmParams p, LstmSpan span) {
   });
 }
 
-__global__ void lstm_gather_x(LstmParams p, LstmSpan span, float* rows) {
+__device__ void lstm_gather_x(const LstmParams& p, const LstmSpan& span) {
   for_each_row(p, span, [&](int64_t row, int64_t visit, int64_t sequence) {
     const bool real = span.sources[row] != kSkipped;
-    copy_row(rows + row * p.input_width, real ? p.x.row(p.frame_of(visit), sequence) : nullptr,
-             p.input_width);
+    copy_row(span.x_rows + row * p.input_width,
+             real ? p.x.row(p.frame_of(visit), sequence) : nullptr, p.input_width);
   });
 }
 
-__global__ void lstm_gather_h(LstmParams p, LstmSpan span, float* rows) {
+__device__ void lstm_gather_h(const LstmParams& p, const LstmSpan& span) {
   for_each_row(p, span, [&](int64_t row, int64_t /*visit*/, int64_t sequence) {
     const int32_t source = span.sources[row];
     const float* h = nullptr;
     if (source >= 0) h = p.y.row(p.frame_of(source), sequence);
     if (source == kInitialState && p.y0.present) h = p.y0.row(sequence);
-    copy_row(rows + row * p.cells, h, p.cells);
+    copy_row(span.h_rows + row * p.cells, h, p.cells);
   });
 }
 
-__global__ void lstm_scatter_d_x(LstmParams p, LstmSpan span, const float* rows) {
+__device__ void lstm_scatter_d_x(const LstmParams& p, const LstmSpan& span) {
   for_each_row(p, span, [&](int64_t row, int64_t visit, int64_t sequence) {
     const bool real = span.sources[row] != kSkipped;
-    copy_row(p.d_x.row(p.frame_of(visit), sequence), real ? rows + row * p.input_width : nullptr,
-             p.input_width);
+    copy_row(p.d_x.row(p.frame_of(visit), sequence),
+             real ? span.x_rows + row * p.input_width : nullptr, p.input_width);
   });
 }
 
-__global__ void lstm_zero_unvisited(LstmParams p, Frames<float> frames, int64_t width) {
+__device__ void lstm_zero_unvisited(const LstmParams& p, const LstmSpan& /*span*/) {
+  const Frames<float> frames = !p.backward ? p.y : p.projects ? p.d_x : p.d_z;
+  const int64_t width = !p.backward ? p.cells : p.projects ? p.input_width : 4 * p.cells;
+  if (!frames.present) return;
   for_each_row(p.frames * p.sequences, [&](int64_t row) {
     const int64_t t = row / p.sequences;
     if (!p.is_visited(t)) copy_row(frames.row(t, row % p.sequences), nullptr, width);
+  });
+}
+
+// A block's row is one of the copy's, in the order of its memory.
+__device__ void lstm_copy_w(const LstmParams& p, const LstmSpan& span, bool is_row_major) {
+  const Matrix<const float> from = is_row_major ? p.w : p.w.transposed();
+  const int64_t width = is_row_major ? 4 * p.cells : p.cells;
+  for_each_row(is_row_major ? p.cells : 4 * p.cells, [&](int64_t row) {
+    for (int64_t j = threadIdx.x; j < width; j += blockDim.x) {
+      span.w.data[row * width + j] = from(row, j);
+    }
   });
 }
 
@@ -84,8 +98,12 @@ __global__ void lstm_zero(Matrix<float> matrix, int64_t rows, int64_t columns) {
 
 // A block sums 32 columns, in an order that only its shape decides.
 __global__ void __launch_bounds__(kWarp* kMostSumRows)
-    lstm_sum_columns(const float* matrix, int64_t rows, int64_t columns, float* sums,
-                     bool accumulate) {
+    lstm_sum_d_b(const __grid_constant__ Directions all, bool accumulate) {
+  const LstmParams& p = all.each[blockIdx.z].params;
+  const float* matrix = all.each[blockIdx.z].span.d_gates;
+  const int64_t rows = all.each[blockIdx.z].span.visits * p.sequences;
+  const int64_t columns = 4 * p.cells;
+  float* sums = p.d_b.data;
   auto* parts = reinterpret_cast<float*>(shared_memory());
   const int64_t column = int64_t{blockIdx.x} * kWarp + threadIdx.x;
   float sum = 0.0F;
@@ -102,59 +120,63 @@ __global__ void __launch_bounds__(kWarp* kMostSumRows)
   sums[column] = accumulate ? sums[column] + sum : sum;
 }
 
-template <class... Params>
-void launch_rows(const LstmKernels& on, void (*kernel)(Params...), int64_t rows, int64_t width,
-                 std::type_identity_t<Params>... args) {
-  if (rows == 0 || width == 0) return;
+// Each thread takes about four elements of a row.
+dim3 block_of_rows(int64_t rows, int64_t width) {
   dim3 block(1);
   while (block.x < kThreads && int64_t{4} * block.x < width) block.x *= 2;
   block.y = static_cast<unsigned>(std::min<int64_t>(kThreads / block.x, rows));
-  launch(kernel, strided_grid(on.device, rows, block.y), block, 0, on.stream, args...);
+  return block;
+}
+
+template <auto Body, class... Args>
+void launch_rows(const LstmKernels& on, int64_t rows, int64_t width, Args... args) {
+  if (rows == 0 || width == 0) return;
+  const dim3 block = block_of_rows(rows, width);
+  launch(in_each_direction<Body, Args...>, on.grid(strided_grid(on.device, rows, block.y)), block,
+         0, on.stream, on.directions, args...);
 }
 
 }  // namespace
 
-void LstmKernels::find_sources(const LstmSpan& span) const {
-  launch_rows(*this, lstm_find_sources, span.visits * params.sequences, 1, params, span);
+void LstmKernels::find_sources() const { launch_rows<lstm_find_sources>(*this, rows(), 1); }
+
+void LstmKernels::copy_w() const {
+  const int64_t cells = params().cells;
+  const bool is_row_major = directions.each[0].span.w.column_stride == 1;
+  launch_rows<lstm_copy_w>(*this, is_row_major ? cells : 4 * cells, cells, is_row_major);
 }
 
-void LstmKernels::gather_x(const LstmSpan& span, float* rows) const {
-  launch_rows(*this, lstm_gather_x, span.visits * params.sequences, params.input_width, params,
-              span, rows);
+void LstmKernels::gather_x() const {
+  launch_rows<lstm_gather_x>(*this, rows(), params().input_width);
 }
 
-void LstmKernels::gather_h(const LstmSpan& span, float* rows) const {
-  launch_rows(*this, lstm_gather_h, span.visits * params.sequences, params.cells, params, span,
-              rows);
+void LstmKernels::gather_h() const { launch_rows<lstm_gather_h>(*this, rows(), params().cells); }
+
+void LstmKernels::scatter_d_x() const {
+  launch_rows<lstm_scatter_d_x>(*this, rows(), params().input_width);
 }
 
-void LstmKernels::scatter_d_x(const LstmSpan& span, const float* rows) const {
-  launch_rows(*this, lstm_scatter_d_x, span.visits * params.sequences, params.input_width, params,
-              span, rows);
+void LstmKernels::sum_d_b(bool accumulate) const {
+  const auto parts = static_cast<unsigned>(std::min<int64_t>(ceil_div(rows(), 8), kMostSumRows));
+  launch(lstm_sum_d_b, grid(static_cast<unsigned>(ceil_div(4 * params().cells, kWarp))),
+         dim3(kWarp, parts), int64_t{parts} * kWarp * sizeof(float), stream, directions,
+         accumulate);
 }
 
-void LstmKernels::sum_d_b(const LstmSpan& span, bool accumulate) const {
-  const int64_t rows = span.visits * params.sequences;
-  const int64_t columns = 4 * params.cells;
-  const auto parts = static_cast<unsigned>(std::min<int64_t>(ceil_div(rows, 8), kMostSumRows));
-  launch(lstm_sum_columns, static_cast<unsigned>(ceil_div(columns, kWarp)), dim3(kWarp, parts),
-         int64_t{parts} * kWarp * sizeof(float), stream, span.d_gates, rows, columns,
-         params.d_b.data, accumulate);
-}
-
-void LstmKernels::zero_unvisited(Frames<float> frames, int64_t width) const {
-  if (!frames.present || params.visits == params.frames) return;
-  launch_rows(*this, lstm_zero_unvisited, params.frames * params.sequences, width, params, frames,
-              width);
+void LstmKernels::zero_unvisited() const {
+  const LstmParams& p = params();
+  if (p.visits == p.frames) return;
+  launch_rows<lstm_zero_unvisited>(*this, p.frames * p.sequences, std::max(p.cells, p.input_width));
 }
 
 void LstmKernels::zero(Matrix<float> matrix, int64_t rows, int64_t columns) const {
-  if (!matrix.present) return;
+  if (!matrix.present || rows == 0 || columns == 0) return;
   if (matrix.column_stride != 1) {
     matrix = matrix.transposed();
     std::swap(rows, columns);
   }
-  launch_rows(*this, lstm_zero, rows, columns, matrix, rows, columns);
+  const dim3 block = block_of_rows(rows, columns);
+  launch(lstm_zero, strided_grid(device, rows, block.y), block, 0, stream, matrix, rows, columns);
 }
 
 }  // namespace nops::cuda

@@ -5,7 +5,7 @@ inputs, `outputs_for` allocates the outputs, and `run` provides the workspace, c
 thread's context and raises on failure. The checked mode and recording hang on `run`.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -28,6 +28,14 @@ class Prepared(NamedTuple):
 
     bounds: Mapping[str, int]
     buffer: Any
+
+
+class Direction(NamedTuple):
+    """The arguments of `call` for one direction of an LSTM."""
+
+    values: dict[str, Any]
+    outputs: dict[str, Any]
+    sources: dict[str, Any] | None
 
 
 @dataclass
@@ -66,18 +74,20 @@ def arguments_for(
     """
     tensors: dict[str, Any] = {}
     options: dict[str, int] = {}
+    inputs = entry.inputs
     for name, value in values.items():
-        argument = entry.inputs.get(name)
-        if argument is None:
+        if name not in inputs:
             continue
+        argument = inputs[name]
         if argument.dtypes:
             if value is not None or not argument.is_optional:
                 tensors[name] = place.convert(argument, value)
         elif argument.choices:
             options[name] = convert.choice(name, value, argument.choices)
+        elif argument.holds == "flag":
+            options[name] = convert.flag(name, value)
         else:
-            read = convert.flag if argument.holds == "flag" else convert.integer
-            options[name] = read(name, value)
+            options[name] = value if type(value) is int else convert.integer(name, value)
     return tensors, options
 
 
@@ -90,7 +100,7 @@ def outputs_for(
 ) -> dict[str, Any]:
     """Uninitialised outputs, in the shapes that follow from the inputs'."""
     if fsa is not None:
-        inputs = {**inputs, **{f"fsa.bounds.{key}": bound for key, bound in fsa.bounds.items()}}
+        inputs = {**inputs, **{"fsa.bounds." + key: bound for key, bound in fsa.bounds.items()}}
     extents, outputs = entry.extents(inputs), {}
     for name in names:
         argument = entry.outputs[name]
@@ -118,7 +128,7 @@ def execute(
     checking: bool | None = None,
 ) -> None:
     """`run` without its observers. `checking` overrides the checked mode."""
-    context = context_for(place, checking)
+    context = context_for(place, checking, entry.is_lstm)
     args, raw = entry.struct.fill(place, tensors, options)
     if fsa is not None:
         args.fsa.bounds = fsa.bounds
@@ -199,3 +209,14 @@ def call(
     budget = None if budget is None else convert.byte_count("max_scratch_bytes", budget)
     run(entry, place, tensors | results, options, fsa, budget, sources)
     return results
+
+
+def call_directions(entry: Entry, place: Place, directions: Sequence[Direction]) -> None:
+    """`call` for an LSTM's one or two directions, which on a GPU share their launches."""
+    if observers or len(directions) == 1:  # a recording holds each as a call of its own
+        for values, outputs, sources in directions:
+            call(entry, place, values, outputs, sources=sources)
+        return
+    (tensors, options), other = (arguments_for(entry, place, each.values) for each in directions)
+    second, _ = entry.struct.fill(place, other[0] | directions[1].outputs, other[1])
+    execute(entry, place, tensors | directions[0].outputs, options | {"other_direction": second})

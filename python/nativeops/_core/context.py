@@ -1,6 +1,7 @@
 """Each thread's C contexts, and the process-wide settings that choose among them."""
 
 import contextlib
+import ctypes
 import operator
 import os
 import sys
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from nativeops._core.library import check, ffi, lib
-from nativeops._core.place import HOST, Place
+from nativeops._core.place import CPU, HOST, Place
 
 
 def simd_paths() -> dict[str, int]:
@@ -83,26 +84,40 @@ _contexts = _Contexts()
 _OPTIONS = ("backend", "device", "threads", "simd", "allow_tf32", "lstm_path", "checked")
 
 
+def _load_pips_cublas() -> None:
+    """The library asks for cuBLAS by name, which finds pip's copy only once that is loaded."""
+    for folder in sys.path:
+        for path in sorted(Path(folder).glob("nvidia/*/lib/libcublas.so.*"), reverse=True):
+            with contextlib.suppress(OSError):  # then C tries the system's, and names the cause
+                ctypes.CDLL(str(path))
+                return
+
+
 def _unused_context(place: Place, key: tuple[int, ...]) -> Any:
     with contextlib.suppress(KeyError, IndexError):
         return _idle[key].pop()
     options = ffi.new("nops_context_options*", dict(zip(_OPTIONS, key, strict=True)))
     options.struct_size = ffi.sizeof("nops_context_options")
     created = ffi.new("nops_context**")
+    if place.backend != CPU and options.lstm_path != lib.NOPS_LSTM_PATH_NONE:
+        _load_pips_cublas()
     with place.current():
         check(lib.nops_context_create(options, created))
     return ffi.gc(created[0], lib.nops_context_destroy)
 
 
-def context_for(place: Place, checking: bool | None = None) -> Any:
-    """The calling thread's nops_context for a place. `checking` overrides the checked mode."""
+def context_for(place: Place, checking: bool | None = None, for_lstm: bool = False) -> Any:
+    """The calling thread's nops_context for a place. `checking` overrides the checked mode.
+
+    On a GPU, only an LSTM's context has cuBLAS.
+    """
     key = (
         place.backend,
         place.device,
         1 if _settings.forked else place.threads or _settings.threads,
         place.simd or _settings.simd,
         place.allow_tf32,
-        place.lstm_path,
+        place.lstm_path if for_lstm or place.backend == CPU else lib.NOPS_LSTM_PATH_NONE,
         bool(_settings.checks) if checking is None else checking,
     )
     context = _contexts.by_options.get(key)

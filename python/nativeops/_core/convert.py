@@ -48,9 +48,11 @@ def numbers(name: str, value: ArrayLike, rank: int | None) -> Array:
 
 def array_for(argument: Argument, value: ArrayLike) -> Array:
     """A NumPy array of a rank, dtype and layout that an entry point takes for its argument."""
-    array = numbers(argument.name, value, len(argument.axes))
-    dtype = DTYPE_NAMES.get(array.dtype)
-    if dtype in argument.dtypes:
+    is_ready = type(value) is np.ndarray and value.ndim == argument.rank
+    array: Array = value  # type: ignore[assignment]
+    if not (is_ready and array.dtype in DTYPE_NAMES):
+        array = numbers(argument.name, value, argument.rank)
+    if DTYPE_NAMES.get(array.dtype) in argument.dtypes:
         fits = array.flags.aligned and argument.fits(array.shape, array.strides, array.itemsize)
         return array if fits else array.copy()
     if argument.holds == "integers":

@@ -39,8 +39,9 @@ class Argument:
         self.dtypes = tuple(name for name, code in DTYPES.items() if described.dtypes >> code & 1)
         choices = (choice.split("=") for choice in text_of(described.choices).split())
         self.choices = {name: int(value) for name, value in choices}
+        self.rank = len(self.axes)
         self._is_matrix = described.layout == lib.NOPS_LAYOUT_MATRIX
-        self._is_strided = described.layout == lib.NOPS_LAYOUT_STRIDED
+        self.is_strided = described.layout == lib.NOPS_LAYOUT_STRIDED
         if described.type != lib.NOPS_ARGUMENT_TENSOR:
             others = {lib.NOPS_ARGUMENT_BUFFER: "bytes", lib.NOPS_ARGUMENT_FLAG: "flag"}
             self.holds = others.get(described.type, "number")
@@ -51,12 +52,12 @@ class Argument:
 
     def shape_from(self, extents: Mapping[str, Any]) -> list[Any]:
         """The shape, given the value of each letter."""
-        return [factor * extents[letter] for factor, letter in self.axes]
+        return [extents[axis] if n == 1 else n * extents[axis] for n, axis in self.axes]
 
     def fits(self, shape: Sequence[int], strides: Sequence[int], unit: int = 1) -> bool:
         """Whether C takes these strides, of which `unit` is one element's."""
         if not self._is_matrix:
-            return self._is_strided or strides[-1] == unit
+            return self.is_strided or strides[-1] == unit
         (rows, columns), (down, across) = shape, strides
         return (across == unit and down >= unit * columns) or (
             down == unit and across >= unit * rows
@@ -73,6 +74,7 @@ class Entry:
         arguments = list(map(Argument, _until_null(partial(lib.nops_argument_at, described))))
         self.inputs = {each.name: each for each in arguments if not each.is_output}
         self.outputs = {each.name: each for each in arguments if each.is_output}
+        self.is_lstm = self.name.startswith("lstm")
         self.scratch = self.outputs.pop("scratch", None)
         self.buffers = [each for each in self.outputs.values() if each.holds == "bytes"]
         # Every call gets a status, since a recording of failures goes by it.
@@ -90,7 +92,10 @@ class Entry:
 
     def giving(self, outputs: Iterable[str]) -> "Entry":
         """This entry point if it has all the outputs, otherwise that of its gradients."""
-        return self if self.outputs.keys() >= set(outputs) else ENTRIES[self.gradient]
+        for name in outputs:
+            if name not in self.outputs:
+                return ENTRIES[self.gradient]
+        return self
 
     def extents(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The value of each letter in the outputs' shapes, from the first input that has it."""
@@ -99,7 +104,7 @@ class Entry:
             for name, axis, factor in sources:
                 value = inputs.get(name)
                 if value is not None:
-                    extent = value if isinstance(value, int) else value.shape[axis]
+                    extent = value if type(value) is int else value.shape[axis]
                     found[letter] = extent if factor == 1 else extent // factor
                     break
         return found

@@ -1,6 +1,7 @@
 """Host buffers: aligned arrays, and the scratch that each thread reuses."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 import threading
@@ -10,24 +11,19 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from nativeops._core.library import ffi
-
 Array: TypeAlias = NDArray[Any]
 
 _ALIGNMENT = 64  # a cache line, and an AVX-512 vector
 _HUGE_PAGE = 2 << 20
 _SMALL_BYTES = 16 << 10  # below this, aligning costs more than it gains
 
-_from_buffer = ffi.from_buffer
-_cast = ffi.cast
-_CHARS = ffi.typeof("char[]")
-_ADDRESS = ffi.typeof("uintptr_t")
+_first_byte = ctypes.c_char.from_buffer
 
 
 def address_of(array: Array) -> int:
     """Where an array's first element lives."""
-    if array.flags.c_contiguous:  # the quicker way
-        return int(_cast(_ADDRESS, _from_buffer(_CHARS, array)))
+    if array.flags.carray and array.size and array.dtype.kind != "V":  # the quicker way
+        return ctypes.addressof(_first_byte(array))
     return int(array.__array_interface__["data"][0])
 
 

@@ -46,6 +46,8 @@ class StructType:
         if self.struct_size:
             args.struct_size = self.struct_size
         for name, value in options.items():
+            if not value:  # as the struct has it already
+                continue
             try:
                 setattr(args, name, value)
             except OverflowError:

@@ -15,7 +15,7 @@ from nativeops._core.memory import Array, address_of
 from nativeops._core.place import CUDA, CUDA_MEMORY, HOST, Description, Place
 
 _ffi: Any = cffi.FFI()
-_DECLARATIONS = """
+_ffi.cdef("""
     int cuInit(unsigned flags);
     int cuGetErrorString(int error, const char** text);
     int cuDeviceGet(int* device, int ordinal);
@@ -27,12 +27,11 @@ _DECLARATIONS = """
     int cuMemFree_v2(unsigned long long address);
     int cuMemcpyHtoD_v2(unsigned long long to, const void* source, size_t bytes);
     int cuMemcpyDtoH_v2(void* to, unsigned long long source, size_t bytes);
-"""
+""")
 
 
 @functools.cache
 def _driver() -> Any:
-    _ffi.cdef(_DECLARATIONS)
     return _ffi.dlopen("libcuda.so.1")
 
 

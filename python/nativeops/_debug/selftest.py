@@ -110,6 +110,10 @@ def _automaton_cases(rng: np.random.Generator) -> Iterator[Case]:
     scores = {"scores": logits, "lengths": lengths}
     kind = {"kind": ENTRIES["full_sum"].inputs["kind"].choices["logits"]}
 
+    factors: dict[str, Array] = {"unscaled": logits, "d_loss": d_loss}
+    scaled = {"d_scores": d_loss[:, None] * logits}
+    yield Case("scale_gradient", "scale_gradient", factors, {}, scaled)
+
     graphs = {
         "CTC": ctc_fsa(targets, target_lens),
         "HMM": hmm_fsa(targets, target_lens, 0.7, 0.3, 2.0),

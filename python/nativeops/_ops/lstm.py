@@ -97,7 +97,8 @@ def _forward(
     weights = convert_weights(values) if packed is None else packed._weights
     if values["start"] == 0 and values["step"] == 1:  # C's defaults
         del values["start"], values["step"]
-    tensors, options = arguments_for(_FORWARD, HOST, values | {"variant": variant})
+    values["variant"] = variant
+    tensors, options = arguments_for(_FORWARD, HOST, values)
     if options.get("step") == 0:
         raise ValueError("step must not be 0")
     if "z" in tensors and "w_in" in weights:

@@ -43,7 +43,7 @@ def _padded_targets(targets: Tensor, target_lens: Tensor) -> Tensor:
         )
     width = max(counts.tolist(), default=0)
     index = (counts.cumsum(0) - counts)[:, None] + torch.arange(width, device="cpu")
-    index = _tensors.to_device(index.clamp(max=len(targets) - 1), targets.device)
+    index = _tensors.to_device("target_lens", index.clamp(max=len(targets) - 1), targets.device)
     return _tensors.int32("targets", targets)[index]
 
 
@@ -73,7 +73,9 @@ class _Ctc(Loss):
         given["targets"] = _padded_targets(given["targets"], counts)
         place.check_lengths("lengths", given["lengths"], len(given["scores"]))
         place.check_lengths("target_lens", counts, given["targets"].shape[1])
-        given["target_lens"] = counts = _tensors.to_device(counts, place.torch_device)
+        given["target_lens"] = counts = _tensors.to_device(
+            "target_lens", counts, place.torch_device
+        )
         given["no_label_loop"] = not given["label_loop"]
         if given["for_mean"]:
             share = counts.clamp(min=1).float().mul_(len(loss)).reciprocal_()
@@ -133,7 +135,7 @@ def ctc_loss(
     option("reduction", reduction, _REDUCTIONS)
     batched = not isinstance(log_probs, Tensor) or log_probs.dim() != 2
     scores = log_probs if batched else log_probs.unsqueeze(1)
-    scores = floats("log_probs", scores, len(_SCORES.axes), None, _SCORES.dtypes)
+    scores = floats("log_probs", scores, _SCORES.rank, None, _SCORES.dtypes)
     labels = as_tensor("targets", targets)
     if labels is None or labels.dim() not in (1, 2):
         raise ValueError("targets must be (B, L), or concatenated into one dimension")

@@ -6,11 +6,14 @@ serves any automata, and each Fsa is prepared once per device.
 
 import torch
 
-from nativeops._core.calls import call
+from nativeops._core.calls import Prepared, call
 from nativeops._ops.fsa import by_token, prepare_scaled
 from nativeops.torch._loss import Loss
 from nativeops.torch._operator import Operator, Values
 from nativeops.torch._place import TorchPlace
+
+# A captured CUDA graph reads these buffers at each replay, and nothing tells when it has gone.
+_captured: dict[int, Prepared] = {}
 
 
 class _OnAutomata(Operator):
@@ -21,7 +24,9 @@ class _OnAutomata(Operator):
                 "fsa no longer exists: a graph holds an Fsa by reference, in one process"
             )
         prepared = fsa._prepared_for(place)
-        if not prepared.buffer.is_cpu:  # it may be freed on another stream than this one
+        if prepared.buffer.is_cuda and torch.cuda.is_current_stream_capturing():
+            _captured[id(prepared)] = prepared
+        elif prepared.buffer.is_cuda:  # it may be freed on another stream than this one
             prepared.buffer.record_stream(torch.cuda.current_stream(place.torch_device))
         place.check_lengths("lengths", given["lengths"], len(given["scores"]))
         call(self.entry, place, given, outputs, prepared)

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nativeops._core.calls import is_recording
+from nativeops._core.calls import execute, is_recording
 from nativeops._core.context import is_checked
+from nativeops._core.descriptions import ENTRIES
 from nativeops.torch._operator import Operator, Values, kept
+from nativeops.torch._place import TorchPlace
 
 
 class Loss(Operator):
@@ -23,11 +25,11 @@ class Loss(Operator):
             given["gradient"] = False
 
     def keep(self, ctx: Any, given: Values, outputs: Values) -> None:
-        super().keep(ctx, given, outputs)
         ctx.token = given.get("fsa")  # keeps the Fsa alive, as a saved-tensor hook's copy does not
-        ctx.mark_non_differentiable(*(each for name, each in outputs.items() if name != "loss"))
+        ctx.mark_non_differentiable(*[each for name, each in outputs.items() if name != "loss"])
         # As a saved tensor, autograd would have to copy it.
         ctx.held = [outputs["d_scores"]] if given["gradient"] else []
+        super().keep(ctx, given, outputs)
 
     def differentiate(self, ctx: Any, gradients: Values, needed: list[str]) -> Values:
         d_loss = gradients["d_loss"]
@@ -70,20 +72,16 @@ def _take(ctx: Any, d_loss: Tensor) -> Tensor | None:
     d_scores: Tensor = ctx.held.pop()
     if is_checked() or is_recording():  # they are to see d_loss, and the call of backward
         return None
-    if not d_scores.is_cpu:
-        return _scaled(d_scores, d_loss)
-    factors = d_loss.tolist()
-    if factors.count(1) == len(factors):
+    if d_scores.is_cpu and set(d_loss.tolist()) <= {1}:  # on a GPU, the kernel finds that out
         return d_scores
     if is_rounded:
         return None
-    if not all(map(math.isfinite, factors)):
-        return _scaled(d_scores, d_loss)
-    d_scores *= d_loss[:, None]
-    return d_scores.index_fill_(1, (d_loss == 0).nonzero()[:, 0], 0) if 0 in factors else d_scores
+    tensors = {"unscaled": d_scores, "d_loss": d_loss, "d_scores": d_scores}
+    execute(ENTRIES["scale_gradient"], TorchPlace(d_scores.device), tensors, {})
+    return d_scores
 
 
 def _scaled(d_scores: Tensor, d_loss: Tensor) -> Tensor:
-    """The product, in which zero times NaN or infinity is zero."""
+    """scale_gradient for a tracer: the product, in which zero times NaN or infinity is zero."""
     factor = d_loss[:, None]
     return (d_scores * factor).masked_fill((d_scores == 0) | (factor == 0), 0)

@@ -46,6 +46,10 @@ def run_layer(directions: Sequence[Weights], **given: Any) -> LstmOutputs:
     for suffix, weights in zip(("", "_reverse"), directions):  # noqa: B905
         for index, name in enumerate(Weights._fields):
             given[name + suffix] = weights[index]
+    if torch.compiler.is_compiling():  # the compiler must see the upload, to keep it out of a graph
+        for name in ("mask", "lengths"):
+            if given.get(name) is not None:
+                given[name] = given[name].to(given["input"].device)
     out = LSTM(**given)
     return out["y"], out["y_final"], out["c_final"]
 

@@ -4,7 +4,6 @@
 first axis. The second direction runs at -step, with the weights named *_reverse.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -28,6 +27,7 @@ def _shaped_like(output: str) -> set[str]:
 
 
 _STACKED, _SIDE_BY_SIDE = _shaped_like("y_final") | {"saved"}, _shaped_like("y")
+_PER_DIRECTION = (*WEIGHTS, "packed", *(f"d_{name}" for name in WEIGHTS))
 
 
 def _count(given: Values) -> int:
@@ -39,39 +39,39 @@ def _input_name(given: Values) -> str:
 
 
 def _share(values: Values, direction: int, count: int) -> Values:
-    """One direction's share of the values that are present."""
-    share = {}
-    for name, whole in values.items():
-        value = values.get(f"{name}_reverse", whole) if direction else whole
-        if value is None or name.endswith("_reverse"):
-            continue
-        if name in _STACKED:
-            value = value[direction]
-        elif count > 1 and name in _SIDE_BY_SIDE:
-            value = value.tensor_split(count, -1)[direction]
-        share[name] = -value if direction and name == "step" else value
+    """One direction's share of values that are all present."""
+    share = dict(values)
+    for name in _STACKED & values.keys():
+        share[name] = values[name][direction]
+    if count > 1:
+        for name in _SIDE_BY_SIDE & values.keys():
+            share[name] = values[name].tensor_split(count, -1)[direction]
+        for name in [name for name in values if name.endswith("_reverse")]:
+            del share[name]
+        for name in _PER_DIRECTION if direction else ():
+            share.pop(name, None)
+            if (own := values.get(name + "_reverse")) is not None:
+                share[name] = own
     return share
 
 
-def _directions(given: Values, outputs: Values) -> Iterator[tuple[Values, Values]]:
-    """Each direction's inputs and outputs."""
-    count = _count(given)
-    for direction in range(count):
-        yield _share(given, direction, count), _share(outputs, direction, count)
-
-
-def _in_common(given: Values, place: TorchPlace) -> Values:
-    """`given` under C's names, with what both directions read converted once."""
-    values: Values = given | {
-        _input_name(given): given["input"] if given["input"].dim() > 1 else None
-    }
-    for name in ("z", "x", "mask", "lengths"):
-        if values.get(name) is not None:
-            values[name] = place.convert(FORWARD.inputs[name], values[name])
-    return values
+def _directions(given: Values, place: TorchPlace, outputs: Values) -> list[tuple[Values, Values]]:
+    """Each direction's inputs and outputs, under C's names."""
+    values = {name: value for name, value in given.items() if value is not None}
+    if given["input"].dim() > 1:
+        values[_input_name(given)] = given["input"]
+    if _count(given) == 1:
+        return [(_share(values, 0, 1), _share(outputs, 0, 1))]
+    for name in values.keys() & {"z", "x", "mask", "lengths"}:  # converted once for both
+        values[name] = place.convert(FORWARD.inputs[name], values[name])
+    both = [(_share(values, direction, 2), _share(outputs, direction, 2)) for direction in (0, 1)]
+    both[1][0]["step"] *= -1
+    return both
 
 
 class _Forward(Operator):
+    reads_the_host = False
+
     def allocate(self, given: Values, place: TorchPlace) -> Values:
         count, outputs = _count(given), {}
         extents = FORWARD.extents({_input_name(given): given["input"], "w": given["w"]})
@@ -89,13 +89,15 @@ class _Forward(Operator):
 
     def compute(self, given: Values, place: TorchPlace, outputs: Values) -> None:
         if not given["training"]:
-            outputs = outputs | {"saved": None}
+            outputs = {name: each for name, each in outputs.items() if name != "saved"}
         elif outputs["saved"].numel() <= _CLEARED_BYTES:
             outputs["saved"].zero_()
         place.check_lengths("lengths", given["lengths"], len(given["input"]))
-        for values, results in _directions(_in_common(given, place), outputs):
+        directions = []
+        for values, results in _directions(given, place, outputs):
             sources = {n: values.pop(n, None) for n in WEIGHTS} if "packed" in values else None
-            calls.call(FORWARD, place, values, results, sources=sources)
+            directions.append(calls.Direction(values, results, sources))
+        calls.call_directions(FORWARD, place, directions)
 
     def request(self, given: Values) -> None:
         given["training"] = True
@@ -118,6 +120,8 @@ class _Forward(Operator):
 class _Backward(Operator):
     """Bit k of `wanted` asks for the gradient of argument k."""
 
+    reads_the_host = False
+
     def allocate(self, given: Values, place: TorchPlace) -> Values:
         outputs = {}
         for index, name in enumerate(self.outputs):
@@ -131,19 +135,19 @@ class _Backward(Operator):
         return outputs
 
     def compute(self, given: Values, place: TorchPlace, outputs: Values) -> None:
-        d_input = outputs.get("d_input")
-        for direction, (values, results) in enumerate(
-            _directions(_in_common(given, place), outputs)
-        ):
-            if (part := results.pop("d_input", None)) is not None:
-                if direction:
-                    advise_huge_pages(part := torch.empty_like(part))
-                results[f"d_{_input_name(given)}"] = part
+        directions: list[calls.Direction] = []
+        name = f"d_{_input_name(given)}"
+        for values, results in _directions(given, place, outputs):
+            if "d_input" in results:
+                d_input = results.pop("d_input")
+                results[name] = torch.empty_like(d_input) if directions else d_input
+                advise_huge_pages(results[name])
             complete = "z" in values or "x" in values
-            sources = {name: values.get(name) for name in ("z", "c0")} if complete else None
-            calls.call(_BACKWARD, place, values, results, sources=sources)
-            if direction and d_input is not None:
-                d_input += part
+            sources = {key: values.get(key) for key in ("z", "c0")} if complete else None
+            directions.append(calls.Direction(values, results, sources))
+        calls.call_directions(_BACKWARD, place, directions)
+        if len(directions) > 1 and "d_input" in outputs:
+            outputs["d_input"] += directions[1].outputs[name]
 
 
 _ARGUMENTS = (

@@ -35,11 +35,17 @@ class Operator:
         gradient: The operator that backward calls. Without one, backward is an error.
     """
 
+    # Then torch.compile keeps it out of CUDA graphs, whose replay would not read the host again.
+    reads_the_host = True
+
     def __init__(
         self, entry: str, schema: str, outputs: str, gradient: "Operator | None" = None
     ) -> None:
         self.entry, self.outputs, self.gradient = ENTRIES[entry], outputs.split(), gradient
-        tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order)
+        tags = [torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order]
+        # A PyTorch without the tag captures no graph that has a tensor on the host.
+        if self.reads_the_host and hasattr(torch.Tag, "cudagraph_unsafe"):
+            tags.append(torch.Tag.cudagraph_unsafe)
         name = _LIBRARY.define(
             f"{schema} -> ({', '.join('Tensor' for _ in self.outputs)})", tags=tags
         )
@@ -47,6 +53,7 @@ class Operator:
         arguments = self._overload._schema.arguments
         self.names = [each.name for each in arguments]
         self._defaults = [(a.name, False if str(a.type) == "bool" else None) for a in arguments]
+        self._others = [each.name for each in arguments if "Tensor" not in str(each.type)]
         methods = {"forward": staticmethod(self._forward), "backward": staticmethod(self._backward)}
         self._function: Any = type(f"Nativeops_{name}_", (torch.autograd.Function,), methods)
         _LIBRARY.impl(name, partial(self._kernel, True), "CPU")
@@ -56,7 +63,7 @@ class Operator:
 
     def __call__(self, **given: Any) -> Values:
         """The outputs by name. An argument that is not given is None, or False."""
-        values = tuple(given.get(name, default) for name, default in self._defaults)
+        values = [given.get(name, default) for name, default in self._defaults]
         # A trip through the dispatcher costs as much as a small call's arithmetic.
         kernel = self._autograd_kernel if _autograd_comes_first(values) else self._overload
         return dict(zip(self.outputs, kernel(*values)))  # noqa: B905 - not traced with `strict`
@@ -73,9 +80,10 @@ class Operator:
         return given.get("d_loss") is not None
 
     def allocate(self, given: Values, place: TorchPlace) -> Values:
-        """The outputs that are wanted. This is the shape function too."""
+        """The outputs that are wanted or that C requires. This is the shape function too."""
         names = self.wanted(given)
-        return calls.outputs_for(self.entry.giving(names), place, names, given)
+        entry = self.entry.giving(names)
+        return calls.outputs_for(entry, place, {*names, *entry.required}, given)
 
     def compute(self, given: Values, place: TorchPlace, outputs: Values) -> None:
         """Fills the outputs."""
@@ -89,10 +97,10 @@ class Operator:
         """
 
     def keep(self, ctx: Any, given: Values, outputs: Values) -> None:
-        """Saves `given` after forward, for `kept`."""
-        tensors = {name: value for name, value in given.items() if isinstance(value, Tensor)}
-        ctx.save_for_backward(*tensors.values())
-        ctx.names, ctx.rest = list(tensors), given | dict.fromkeys(tensors)
+        """Moves `given` into the context after forward, for `kept`."""
+        ctx.rest = {name: given.pop(name) for name in self._others}
+        ctx.names = list(given)
+        ctx.save_for_backward(*given.values())
 
     def differentiate(self, ctx: Any, gradients: Values, needed: list[str]) -> Values:
         """The gradients of the `needed` inputs, from the outputs', which are None for zero."""
@@ -108,14 +116,14 @@ class Operator:
             for output in outputs.values():
                 advise_huge_pages(output)
             self.compute(given, place, outputs)
-        return tuple(outputs[n] if n in outputs else first.new_empty(0) for n in self.outputs)
+        return tuple([outputs[n] if n in outputs else first.new_empty(0) for n in self.outputs])
 
     def _below_autograd(self, values: tuple[Any, ...]) -> tuple[Tensor, ...]:
         with torch._C._AutoDispatchBelowAutograd():
             return self._overload(*values)  # type: ignore[no-any-return]
 
     def _autograd_kernel(self, *values: Any) -> tuple[Tensor, ...]:
-        if not (torch.is_grad_enabled() and any(map(_requires_grad, values))):
+        if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*values)):
             return self._below_autograd(values)
         if torch._C._are_functorch_transforms_active():
             raise NotImplementedError(
@@ -139,9 +147,9 @@ class Operator:
         if not self.gradient:
             raise NotImplementedError("nativeops has first derivatives only: its backward has none")
         needed = [name for name, need in zip(self.names, ctx.needs_input_grad, strict=True) if need]
-        named = {f"d_{name}": each for name, each in zip(self.outputs, gradients, strict=True)}
+        named = {"d_" + name: each for name, each in zip(self.outputs, gradients, strict=True)}
         found = self.differentiate(ctx, named, needed)
-        return tuple(found.get(f"d_{name}") if name in needed else None for name in self.names)
+        return tuple([found.get("d_" + name) if name in needed else None for name in self.names])
 
 
 def kept(ctx: Any) -> Values:
@@ -149,11 +157,7 @@ def kept(ctx: Any) -> Values:
     return {**ctx.rest, **dict(zip(ctx.names, ctx.saved_tensors, strict=True))}
 
 
-def _requires_grad(value: object) -> bool:
-    return isinstance(value, Tensor) and value.requires_grad
-
-
-def _autograd_comes_first(values: tuple[Any, ...]) -> bool:
+def _autograd_comes_first(values: list[Any]) -> bool:
     """Whether the dispatcher would hand a call straight to its autograd kernel."""
     return not (
         torch.compiler.is_compiling()

@@ -16,6 +16,7 @@ from nativeops._core.memory import Array
 from nativeops._core.place import CPU, CUDA, CUDA_MEMORY, HOST_MEMORY, Description, Place
 from nativeops.torch._tensors import TORCH_DTYPES, as_mask, check_range, int32, to_device
 
+_CPU = torch.device("cpu")
 _CODES = {dtype: DTYPES[name] for name, dtype in TORCH_DTYPES.items()}
 _LSTM_PATHS = {
     "default": lib.NOPS_LSTM_PATH_DEFAULT,
@@ -51,7 +52,7 @@ class TorchPlace(Place):
 
     def __init__(self, device: torch.device, rounds_gradients: bool = False) -> None:
         self.torch_device, self.rounds_gradients = device, rounds_gradients
-        if device.type == "cuda":
+        if device != _CPU and device.type == "cuda":  # reading `type` is slow
             self.backend, self.device = CUDA, device.index
             self.allow_tf32 = _allows_tf32()
             self.lstm_path = self.cuda_lstm_path
@@ -66,10 +67,10 @@ class TorchPlace(Place):
 
     def convert(self, argument: Argument, value: Tensor) -> Tensor:
         if argument.holds == "integers":
-            return to_device(int32(argument.name, value), self.torch_device)
+            return to_device(argument.name, int32(argument.name, value), self.torch_device)
         if argument.holds == "mask":
-            return to_device(as_mask(value), self.torch_device)
-        if argument.fits(value.shape, value.stride()):
+            return to_device(argument.name, as_mask(value), self.torch_device)
+        if argument.is_strided or argument.fits(value.shape, value.stride()):
             return value
         return value.clone(memory_format=torch.contiguous_format)
 
@@ -85,7 +86,7 @@ class TorchPlace(Place):
     def empty(self, argument: Argument, shape: Sequence[int], like: Tensor | None) -> Tensor:
         dtype = TORCH_DTYPES[argument.dtypes[0]]
         if like is None:
-            return torch.empty(shape, dtype=dtype, device=self.torch_device)
+            return torch.empty(*shape, dtype=dtype, device=self.torch_device)
         return self.gradient_for(like, shape, like.dtype if self.rounds_gradients else dtype)
 
     @staticmethod
@@ -103,6 +104,11 @@ class TorchPlace(Place):
         return torch.empty(count, dtype=torch.uint8, device=self.torch_device)
 
     def from_numpy(self, array: Array) -> Tensor:
+        if self.backend != CPU and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "automata cannot be sent to the GPU while a CUDA graph is being captured: use the "
+                "Fsa once before the capture, and full_sum in place of fast_baum_welch"
+            )
         return torch.from_numpy(array).to(self.torch_device)
 
 

@@ -33,7 +33,7 @@ def admit(entry: Entry, **values: Any) -> dict[str, Any]:
         elif value is None and argument.is_optional and first is not None:
             admitted[name] = None
         elif argument.holds == "floats":
-            admitted[name] = floats(name, value, len(argument.axes), first, argument.dtypes)
+            admitted[name] = floats(name, value, argument.rank, first, argument.dtypes)
             first = admitted[name] if first is None else first
         else:
             admitted[name] = as_tensor(name, value)
@@ -51,7 +51,7 @@ def floats(
     if like is not None and value.device != like.device:
         raise ValueError(f"{name} is on {value.device}, but the input is on {like.device}")
     # An operator without a forward-mode formula would drop the tangent silently.
-    if forward_ad.unpack_dual(value).tangent is not None:
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(value).tangent is not None:
         raise NotImplementedError(
             f"{name} has a tangent, but nativeops has no forward-mode formula"
         )
@@ -114,10 +114,15 @@ def scalar(argument: Argument, value: Any) -> Any:
 # ---- Inside an operator --------------------------------------------------------------------------
 
 
-def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+def to_device(name: str, tensor: Tensor, device: torch.device) -> Tensor:
     """The tensor on a device. The host waits for no upload that is safe without it."""
     if tensor.device == device:
         return tensor
+    if tensor.is_cpu and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            f"{name} is on the host, where a replay of the CUDA graph that is being captured would "
+            "not read it: pass a tensor on the GPU, and copy each batch's values into it"
+        )
     # Pageable memory is staged before the call returns; pinned memory would be read later.
     return tensor.to(device, non_blocking=tensor.is_cpu and not tensor.is_pinned())
 
@@ -130,8 +135,11 @@ def int32(name: str, tensor: Tensor) -> Tensor:
     if tensor.dtype is torch.int32:
         return tensor
     if tensor.is_cpu:
-        if tensor.dtype is torch.int64 and torch.equal(narrow := tensor.int(), tensor):
-            return narrow
+        if tensor.dtype is torch.int64:  # the usual case, for which NumPy has the least overhead
+            wide = tensor.numpy(force=True)
+            narrow = wide.astype("int32")
+            if narrow.astype("int64").tobytes() == wide.tobytes():
+                return torch.from_numpy(narrow)
         return torch.from_numpy(convert.integers(name, tensor, None))
     if tensor.dtype is torch.bool:
         raise TypeError(f"{name} must hold integers, got dtype bool")

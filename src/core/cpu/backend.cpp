@@ -11,20 +11,35 @@ namespace nops::cpu {
 CpuBackend::CpuBackend(int32_t simd, int32_t threads)
     : path_(simd_path(simd)), blas_(blas_for(path_)), threads_(threads) {}
 
-ScratchSizes CpuBackend::scratch_sizes(const LstmParams& params) const {
-  return lstm_scratch_sizes(params);
+ScratchSizes CpuBackend::scratch_sizes(LstmCalls calls) const {
+  const ScratchSizes first = lstm_scratch_sizes(calls.front());
+  return calls.size() == 1 ? first : first | lstm_scratch_sizes(calls.back());
 }
 
 ScratchSizes CpuBackend::scratch_sizes(const FsaParams& params) const {
   return fsa_scratch_sizes(params, path_.kernels, usable_threads(threads_));
 }
 
-void CpuBackend::run(const LstmParams& params, Buffer scratch, void* /*stream*/) {
-  run_lstm(params, scratch, path_.kernels, blas_, usable_threads(threads_));
+void CpuBackend::run(LstmCalls calls, Buffer scratch, void* /*stream*/) {
+  for (const LstmParams& params : calls) {
+    run_lstm(params, scratch, path_.kernels, blas_, usable_threads(threads_));
+  }
 }
 
 void CpuBackend::run(const FsaParams& params, Buffer scratch, void* /*stream*/) {
   run_fsa(params, scratch, path_.kernels, usable_threads(threads_));
+}
+
+void CpuBackend::run(const ScaleParams& params, void* /*stream*/) {
+  constexpr double kElementsPerThread = 1 << 16;
+  const int64_t rows = params.frames * params.sequences;
+  const double elements = static_cast<double>(rows) * static_cast<double>(params.labels);
+  run_team(threads_for(elements, kElementsPerThread, usable_threads(threads_)),
+           [&](const Team& team) {
+             const int64_t share = ceil_div(rows, team.size);
+             const int64_t end = std::min(rows, (team.rank + 1) * share);
+             for (int64_t row = team.rank * share; row < end; ++row) params.scale_row(row, 0, 1);
+           });
 }
 
 void CpuBackend::read(void* host, const void* source, int64_t bytes, void* /*stream*/) {
@@ -37,6 +52,7 @@ void CpuBackend::describe(nops_context_info& info) const {
   info.threads = usable_threads(threads_);
   info.device_name = path_.name;
   info.blas = blas_.description.c_str();
+  info.last_plan = "";
 }
 
 }  // namespace nops::cpu

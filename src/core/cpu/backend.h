@@ -11,10 +11,11 @@ class CpuBackend final : public Backend {
  public:
   CpuBackend(int32_t simd, int32_t threads);
 
-  [[nodiscard]] ScratchSizes scratch_sizes(const LstmParams& params) const override;
+  [[nodiscard]] ScratchSizes scratch_sizes(LstmCalls calls) const override;
   [[nodiscard]] ScratchSizes scratch_sizes(const FsaParams& params) const override;
-  void run(const LstmParams& params, Buffer scratch, void* stream) override;
+  void run(LstmCalls calls, Buffer scratch, void* stream) override;
   void run(const FsaParams& params, Buffer scratch, void* stream) override;
+  void run(const ScaleParams& params, void* stream) override;
   void read(void* host, const void* source, int64_t bytes, void* stream) override;
   void describe(nops_context_info& info) const override;
 

@@ -4,8 +4,8 @@
 #include <omp.h>
 #include <pthread.h>
 #include <sched.h>
-#include <unistd.h>
 #include <strings.h>
+#include <unistd.h>
 
 #include <array>
 #include <cfenv>

@@ -4,6 +4,7 @@
 
 #include <optional>
 
+#include "kernels/fsa/cuda/workspace.h"
 #include "src/core/cuda/device.h"
 #include "src/core/error.h"
 #include "src/fsa/cuda/plan.h"
@@ -16,8 +17,8 @@ namespace {
 template <class Interface>
 class Sizing : public Interface {
  public:
-  [[nodiscard]] ScratchSizes scratch_sizes(const LstmParams& params) const override {
-    return lstm_scratch_sizes(params);
+  [[nodiscard]] ScratchSizes scratch_sizes(LstmCalls calls) const override {
+    return lstm_scratch_sizes(calls);
   }
   [[nodiscard]] ScratchSizes scratch_sizes(const FsaParams& params) const override {
     return fsa_scratch_sizes(params);
@@ -27,24 +28,36 @@ class Sizing : public Interface {
 class CudaBackend final : public Sizing<Backend> {
  public:
   explicit CudaBackend(const nops_context_options& options) : device_(open_device(options.device)) {
-    on_device([&] { lstm_.emplace(device_, options); });
+    if (options.lstm_path != NOPS_LSTM_PATH_NONE)
+      on_device([&] { lstm_.emplace(device_, options); });
   }
 
   ~CudaBackend() override {
+    if (!lstm_) return;
     try {
       const DeviceGuard guard(device_.ordinal);
       lstm_.reset();
     } catch (const Failure&) {
       // The process is exiting and the driver has gone, with all that it held.
+      lstm_->abandon();
     }
   }
 
-  void run(const LstmParams& params, Buffer scratch, void* stream) override {
-    on_device([&] { lstm_->run(params, scratch, static_cast<cudaStream_t>(stream)); });
+  void run(LstmCalls calls, Buffer scratch, void* stream) override {
+    if (!lstm_) {
+      fail(NOPS_ERROR_UNSUPPORTED,
+           "the context's lstm_path is NOPS_LSTM_PATH_NONE: it has no cuBLAS");
+    }
+    on_device([&] { lstm_->run(calls, scratch, static_cast<cudaStream_t>(stream), report_); });
   }
 
   void run(const FsaParams& params, Buffer scratch, void* stream) override {
-    on_device([&] { run_fsa(device_, params, scratch, static_cast<cudaStream_t>(stream)); });
+    on_device(
+        [&] { run_fsa(device_, params, scratch, static_cast<cudaStream_t>(stream), report_); });
+  }
+
+  void run(const ScaleParams& params, void* stream) override {
+    on_device([&] { scale_rows(device_, params, static_cast<cudaStream_t>(stream)); });
   }
 
   void read(void* host, const void* source, int64_t bytes, void* stream) override {
@@ -71,7 +84,8 @@ class CudaBackend final : public Sizing<Backend> {
     info.simd = 0;
     info.threads = 0;
     info.device_name = device_.name.c_str();
-    info.blas = lstm_->blas_description();
+    info.blas = lstm_ ? lstm_->blas_description() : "none";
+    info.last_plan = report_.text();
   }
 
  private:
@@ -85,6 +99,7 @@ class CudaBackend final : public Sizing<Backend> {
 
   NamedDevice device_;
   std::optional<Lstm> lstm_;
+  Report report_;
 };
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <array>
 #include <utility>
 
 #include "src/core/error.h"
@@ -19,7 +20,9 @@ void* open_library() {
     if (reason.empty() && message != nullptr) reason = message;
   }
   fail(NOPS_ERROR_NO_DEVICE, "no cuBLAS: libcublas.so.", CUBLAS_VER_MAJOR, " cannot be loaded (",
-       reason, "); install it, or add its folder to LD_LIBRARY_PATH");
+       reason,
+       "); install it, or add its folder to LD_LIBRARY_PATH. The automata need none, in a context "
+       "whose lstm_path is NOPS_LSTM_PATH_NONE");
 }
 
 void* find_symbol(void* library, const char* name) {
@@ -40,6 +43,7 @@ struct Functions {
   NOPS_CUBLAS(set_stream, cublasSetStream_v2);
   NOPS_CUBLAS(set_workspace, cublasSetWorkspace_v2);
   NOPS_CUBLAS(sgemm, cublasSgemm_v2);
+  NOPS_CUBLAS(sgemm_batch, cublasSgemmStridedBatched);
 #undef NOPS_CUBLAS
 };
 
@@ -80,14 +84,21 @@ struct Operand {
 Cublas::Cublas(bool allow_tf32)
     : description_(concat("cuBLAS ", property(MAJOR_VERSION), ".", property(MINOR_VERSION), ".",
                           property(PATCH_LEVEL), allow_tf32 ? ", TF32 allowed" : ", float32")) {
-  check(cublas().create(&handle_), "creating a handle");
+  // Creating a handle allocates, which would otherwise spoil a graph that is being captured.
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  static_cast<void>(cudaThreadExchangeStreamCaptureMode(&mode));
+  const cublasStatus_t created = cublas().create(&handle_);
+  static_cast<void>(cudaThreadExchangeStreamCaptureMode(&mode));
+  check(created, "creating a handle");
   const cublasStatus_t status = cublas().set_math_mode(
       handle_, allow_tf32 ? CUBLAS_TF32_TENSOR_OP_MATH : CUBLAS_DEFAULT_MATH);
   if (status != CUBLAS_STATUS_SUCCESS) cublas().destroy(handle_);
   check(status, "setting its precision");
 }
 
-Cublas::~Cublas() { cublas().destroy(handle_); }
+Cublas::~Cublas() {
+  if (handle_ != nullptr) cublas().destroy(handle_);
+}
 
 // In this order: setting the stream resets the workspace.
 void Cublas::bind(cudaStream_t stream, void* workspace, int64_t workspace_bytes) {
@@ -97,7 +108,7 @@ void Cublas::bind(cudaStream_t stream, void* workspace, int64_t workspace_bytes)
 }
 
 void Cublas::multiply(Matrix<float> c, Matrix<const float> a, Matrix<const float> b, int64_t m,
-                      int64_t n, int64_t k, bool accumulate) {
+                      int64_t n, int64_t k, bool accumulate, Batch batch) {
   if (!is_column_major(c, m)) {
     c = c.transposed();
     a = std::exchange(b, a.transposed()).transposed();
@@ -107,10 +118,17 @@ void Cublas::multiply(Matrix<float> c, Matrix<const float> a, Matrix<const float
   const Operand right(b, k);
   const float alpha = 1.0F;
   const float beta = accumulate ? 1.0F : 0.0F;
-  check(cublas().sgemm(handle_, left.operation, right.operation, static_cast<int>(m),
-                       static_cast<int>(n), static_cast<int>(k), &alpha, a.data, left.leading,
-                       b.data, right.leading, &beta, c.data, static_cast<int>(c.column_stride)),
-        "multiplying matrices");
+  const auto [rows, columns, depth, leading] =
+      std::array{static_cast<int>(m), static_cast<int>(n), static_cast<int>(k),
+                 static_cast<int>(c.column_stride)};
+  check(
+      batch.count == 1
+          ? cublas().sgemm(handle_, left.operation, right.operation, rows, columns, depth, &alpha,
+                           a.data, left.leading, b.data, right.leading, &beta, c.data, leading)
+          : cublas().sgemm_batch(handle_, left.operation, right.operation, rows, columns, depth,
+                                 &alpha, a.data, left.leading, batch.stride, b.data, right.leading,
+                                 batch.stride, &beta, c.data, leading, batch.stride, batch.count),
+      "multiplying matrices");
 }
 
 }  // namespace nops::cuda

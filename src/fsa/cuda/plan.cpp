@@ -14,6 +14,8 @@ namespace {
 constexpr int64_t kAlignment = 128;
 // More sequences than any GPU sweeps at once, and few enough for a grid's y.
 constexpr int64_t kMaxMembers = 2048;
+// A call that could use more prefers checkpoints, which cost one more sweep.
+constexpr int64_t kAmpleBytes = int64_t{1} << 30;
 // The kernels number states, edges and lanes with int32.
 constexpr int64_t kMaxRows = int64_t{1} << 30;
 
@@ -75,7 +77,10 @@ class Planner {
 
   [[nodiscard]] ScratchSizes sizes() const {
     if (params_.sequences == 0) return {};
-    return {bytes({1, most_segments_}), bytes({most_members_, 1})};
+    const int64_t spared = largest_that_fits(0, most_segments_ - 1, [&](int64_t fewer) {
+      return bytes({most_members_, most_segments_ - fewer}) < kAmpleBytes;
+    });
+    return {bytes({1, most_segments_}), bytes({most_members_, most_segments_ - spared})};
   }
 
   // Sequences in flight come first, until they fill the device: a second wave doubles the time,
@@ -117,6 +122,7 @@ class Planner {
     const int64_t tables = work.directions == 2 ? 3 : 1;
     each_automaton(work.graph, 1);
     each_automaton(work.labels, extents_.slots);
+    if (!kIsViterbi<Weight>) each_automaton(work.state_slots, extents_.states);
     each_automaton(work.finals, extents_.states);
     each_automaton(work.entries, tables, extents_.edges);
     each_automaton(work.lanes, tables, extents_.lanes());
@@ -173,7 +179,21 @@ void use_segment(const FsaCall& call, const Workspace<double>& work, int64_t seg
 }
 
 template <class Weight>
-void run_wave(const FsaCall& call, const Workspace<Weight>& work) {
+void sweep(const FsaCall& call, const Workspace<Weight>& work, Segments segments, Report& report) {
+  if constexpr (!kIsViterbi<Weight>) {
+    const int pairs = call.params.form == GraphForm::kCtc ? sweep_ctc(call, work, segments) : 0;
+    if (pairs > 0) {
+      return report.set("ctc wave=%d segments=%d targets_per_thread=%d", work.members,
+                        work.segments, pairs);
+    }
+  }
+  const int sequences = sweep_tables(call, work, segments);
+  report.set("tables wave=%d segments=%d on_chip=%d sequences_per_block=%d", work.members,
+             work.segments, sequences > 0, std::max(sequences, 1));
+}
+
+template <class Weight>
+void run_wave(const FsaCall& call, const Workspace<Weight>& work, Report& report) {
   if (call.params.form == GraphForm::kCtc) {
     if constexpr (!kIsViterbi<Weight>) build_ctc_tables(call, work);
   } else if (work.first_sequence == 0 || !call.params.shares_automaton()) {
@@ -181,24 +201,24 @@ void run_wave(const FsaCall& call, const Workspace<Weight>& work) {
   }
   open_sequences(call, work);
 
-  const int64_t last = work.segments - 1;
-  sweep_ahead(call, work, last);
-  for (int64_t segment = last; segment >= 0; --segment) {
-    sweep_segment(call, work, segment);
+  const auto last = static_cast<int32_t>(work.segments - 1);
+  if (last > 0) sweep(call, work, {0, last, false}, report);
+  for (int32_t segment = last; segment >= 0; --segment) {
+    sweep(call, work, {segment, segment + 1, work.records_frames}, report);
     if (segment == last) close_sequences(call, work);
     if (work.records_frames) use_segment(call, work, segment);
   }
 }
 
 template <class Weight>
-void run_waves(const FsaCall& call, Buffer scratch) {
+void run_waves(const FsaCall& call, Buffer scratch, Report& report) {
   const Planner<Weight> planner(call.params);
-  const Plan plan = planner.plan(call.device, scratch.bytes);
+  const Plan plan = planner.plan(call.device, std::min(scratch.bytes, planner.sizes().preferred));
   Arena arena(kAlignment, scratch.data);
   Workspace<Weight> work = planner.carve(plan, arena);
   for (; work.first_sequence < call.params.sequences; work.first_sequence += plan.members) {
     work.members = std::min(plan.members, call.params.sequences - work.first_sequence);
-    run_wave(call, work);
+    run_wave(call, work, report);
   }
 }
 
@@ -209,15 +229,16 @@ ScratchSizes fsa_scratch_sizes(const FsaParams& params) {
                                             : Planner<Wide>(params).sizes();
 }
 
-void run_fsa(const Device& device, const FsaParams& params, Buffer scratch, cudaStream_t stream) {
+void run_fsa(const Device& device, const FsaParams& params, Buffer scratch, cudaStream_t stream,
+             Report& report) {
   if (params.form != GraphForm::kCtc) check_prepared_size(params);
   const FsaCall call{device, params, stream};
   if (params.d_weights.present) clear_weight_gradient(call);
   if (params.sequences == 0) return;
   if (params.semiring == Semiring::kBest) {
-    run_waves<double>(call, scratch);
+    run_waves<double>(call, scratch, report);
   } else {
-    run_waves<Wide>(call, scratch);
+    run_waves<Wide>(call, scratch, report);
   }
 }
 

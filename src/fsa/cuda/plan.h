@@ -3,10 +3,12 @@
 
 #include "kernels/core/cuda/launch.h"
 #include "src/core/backend.h"
+#include "src/core/cuda/report.h"
 
 namespace nops::cuda {
 
 ScratchSizes fsa_scratch_sizes(const FsaParams& params);
-void run_fsa(const Device& device, const FsaParams& params, Buffer scratch, cudaStream_t stream);
+void run_fsa(const Device& device, const FsaParams& params, Buffer scratch, cudaStream_t stream,
+             Report& report);
 
 }  // namespace nops::cuda

@@ -7,7 +7,8 @@
 
 namespace nops::cuda {
 
-// There is no plan where the weights do not fit on chip.
-std::optional<PersistentPlan> plan_persistent(const LstmKernels& kernels);
+// There is no plan where the weights do not fit on chip, or where the per-frame path would be
+// faster. Backward's partial sums must fit in `exchange_bytes` for each direction.
+std::optional<PersistentPlan> plan_persistent(const LstmKernels& kernels, int64_t exchange_bytes);
 
 }  // namespace nops::cuda

@@ -1,11 +1,13 @@
 // A call runs span by span. The projection and the gradients of x and the weights are one large
-// matrix product per span, and the recurrence runs between them, per frame or persistently.
+// matrix product per span, and the recurrence runs between them, per frame or persistently. Two
+// directions share every launch but those large products.
 //
 // After its header, `saved` holds the gates (V, B, 4H) unless the variant is lowmem; then c before
 // each visit (V, B, H) for lstm2, or before each block for the others. Both paths write the same.
 #include "src/lstm/cuda/plan.h"
 
 #include <algorithm>
+#include <tuple>
 
 #include "kernels/lstm/cuda/kernels.h"
 #include "src/core/arena.h"
@@ -24,18 +26,24 @@ bool is_lowmem(const LstmParams& p) { return p.variant == LstmVariant::kLowmem; 
 bool saves_gates(const LstmParams& p) { return p.training && !is_lowmem(p); }
 bool saves_cells(const LstmParams& p) { return p.training && p.variant == LstmVariant::kLstm2; }
 
+bool can_share_launches(LstmCalls calls) {
+  const auto work = [](const LstmParams& p) {
+    return std::tuple(p.frames, p.sequences, p.cells, p.input_width, p.visits, p.variant,
+                      p.training, p.projects, p.d_w.present, p.d_w_in.present, p.d_b.present,
+                      p.d_x.present);
+  };
+  return work(calls.front()) == work(calls.back());
+}
+
+// One direction's. The other's follows it, with the same layout.
 struct Scratch {
   LstmSpan span;
-  float* recurrent = nullptr;  // (B, 4H): h w on the per-frame path
-  float* x_rows = nullptr;     // (rows, I): x, and later its gradient
-  float* h_rows = nullptr;     // (rows, H): h before each visit
   char* workspace = nullptr;
   int64_t workspace_bytes = 0;
-  int64_t bytes = 0;
 };
 
-Scratch lay_out(const LstmParams& p, int64_t span_blocks, void* buffer) {
-  Arena arena(kCublasWorkspaceAlignment, buffer);
+Scratch lay_out(LstmCalls calls, int64_t span_blocks, Arena& arena) {
+  const LstmParams& p = calls.front();
   const int64_t rows = std::min(span_blocks * p.block_visits, p.visits) * p.sequences;
   Scratch scratch;
   LstmSpan& span = scratch.span;
@@ -49,17 +57,28 @@ Scratch lay_out(const LstmParams& p, int64_t span_blocks, void* buffer) {
       std::clamp(checked_product(16, p.cells, std::min(result_rows, kMostWorkspaceBytes)),
                  kLeastWorkspaceBytes, kMostWorkspaceBytes);
   scratch.workspace = arena.take<char>(scratch.workspace_bytes);
-  if (p.projects) scratch.x_rows = arena.take<float>(rows, p.input_width);
+  span.exchange = reinterpret_cast<float*>(scratch.workspace);  // cuBLAS is idle meanwhile
+  if (calls.size() > 1) {
+    float* w = arena.take<float>(4, p.cells, p.cells);
+    span.w = p.w.column_stride == 1 ? Matrix<float>{w, 4 * p.cells, 1, true}
+                                    : Matrix<float>{w, 1, p.cells, true};
+  }
+  if (p.projects) span.x_rows = arena.take<float>(rows, p.input_width);
   if (p.backward) {
     span.gates = span.d_gates = arena.take<float>(rows, 4, p.cells);
     if (!saves_cells(p)) span.cells = arena.take<float>(rows, p.cells);
-    if (p.d_w.present || is_lowmem(p)) scratch.h_rows = arena.take<float>(rows, p.cells);
+    if (p.d_w.present || is_lowmem(p)) span.h_rows = arena.take<float>(rows, p.cells);
   } else {
-    scratch.recurrent = arena.take<float>(p.sequences, 4, p.cells);
+    span.recurrent = arena.take<float>(p.sequences, 4, p.cells);
     if (p.projects && !saves_gates(p)) span.gates = arena.take<float>(rows, 4, p.cells);
   }
-  scratch.bytes = arena.buffer_bytes();
   return scratch;
+}
+
+int64_t scratch_bytes(LstmCalls calls, int64_t span_blocks) {
+  Arena arena(kCublasWorkspaceAlignment);
+  for (size_t k = 0; k < calls.size(); ++k) lay_out(calls, span_blocks, arena);
+  return arena.buffer_bytes();
 }
 
 int64_t preferred_span_blocks(const LstmParams& p) {
@@ -68,158 +87,194 @@ int64_t preferred_span_blocks(const LstmParams& p) {
       std::min(kPreferredSpanRows / (p.block_visits * p.sequences), p.blocks()), 1);
 }
 
-int64_t span_blocks_within(const LstmParams& p, int64_t scratch_bytes) {
-  int64_t blocks = preferred_span_blocks(p);
-  while (blocks > 1 && lay_out(p, blocks, nullptr).bytes > scratch_bytes) --blocks;
+int64_t span_blocks_within(LstmCalls calls, int64_t bytes) {
+  int64_t blocks = preferred_span_blocks(calls.front());
+  while (blocks > 1 && scratch_bytes(calls, blocks) > bytes) --blocks;
   return blocks;
 }
 
 Matrix<float> output(float* data, int64_t pitch) { return {data, pitch, 1, true}; }
 Matrix<const float> input(const float* data, int64_t pitch) { return {data, pitch, 1, true}; }
 
+// One call, or two that can share their launches.
 class Call {
  public:
-  Call(const LstmKernels& kernels, Cublas& cublas, bool persistent, Buffer scratch)
-      : p_(kernels.params),
-        kernels_(kernels),
-        cublas_(cublas),
-        plan_(persistent ? plan_persistent(kernels) : std::nullopt),
-        width_(4 * p_.cells) {
-    const int64_t blocks = span_blocks_within(p_, scratch.bytes);
-    scratch_ = lay_out(p_, blocks, scratch.data);
+  Call(const Device& device, LstmCalls calls, cudaStream_t stream, Cublas& cublas, bool persistent,
+       Buffer scratch)
+      : p_(calls.front()), kernels_{device, all_, stream}, cublas_(cublas), width_(4 * p_.cells) {
+    const int64_t blocks = span_blocks_within(calls, scratch.bytes);
     span_visits_ = blocks * p_.block_visits;
     spans_ = p_.sequences == 0 ? 0 : ceil_div(p_.visits, span_visits_);
-    cublas_.bind(kernels.stream, scratch_.workspace, scratch_.workspace_bytes);
+    Arena arena(kCublasWorkspaceAlignment, scratch.data);
+    Scratch last;
+    all_.count = static_cast<int32_t>(calls.size());
+    for (size_t k = 0; k < calls.size(); ++k) {
+      last = lay_out(calls, blocks, arena);
+      all_.each[k] = {calls[k], last.span};
+    }
+    batch_ = {all_.count, arena.used_bytes() / all_.count / int64_t{sizeof(float)}};
+    cublas_.bind(stream, last.workspace, last.workspace_bytes);
+    if (persistent) plan_ = plan_persistent(kernels_, last.workspace_bytes);
   }
 
-  void forward() {
-    LstmSpan span = scratch_.span;
-    kernels_.zero_unvisited(p_.y, p_.cells);
-    kernels_.begin(span);
-    for (int64_t index = 0; index < spans_; ++index) {
-      span = open_span(index);
-      if (p_.projects) project(span);
-      recur_forward(span);
+  void run() {
+    kernels_.zero_unvisited();
+    if (all_.count > 1 && !plan_) kernels_.copy_w();
+    kernels_.begin();
+    if (p_.backward) {
+      backward();
+    } else {
+      forward();
     }
-    kernels_.end(span);
+    kernels_.end();
   }
 
-  void backward() {
-    kernels_.zero_unvisited(p_.d_z, width_);
-    kernels_.zero_unvisited(p_.d_x, p_.input_width);
-    if (spans_ == 0) {
-      kernels_.zero(p_.d_w, p_.cells, width_);
-      kernels_.zero(p_.d_w_in, p_.input_width, width_);
-      kernels_.zero({p_.d_b.data, 0, 1, p_.d_b.present}, 1, width_);
-    }
-    kernels_.begin(scratch_.span);
-    for (int64_t index = spans_ - 1; index >= 0; --index) {
-      const LstmSpan span = open_span(index);
-      restore(span);
-      recur_backward(span);
-      add_gradients(span, index != spans_ - 1);
-    }
-    kernels_.end(scratch_.span);
+  void describe(Report& report) const {
+    if (!plan_) return report.set("per_frame directions=%d spans=%d", all_.count, spans_);
+    report.set(
+        "persistent directions=%d spans=%d rows=%d tile_cells=%d cell_tiles=%d sequence_tiles=%d",
+        all_.count, spans_, plan_->rows, plan_->tile_cells, plan_->cell_tiles,
+        plan_->sequence_tiles);
   }
 
  private:
-  [[nodiscard]] int64_t rows(const LstmSpan& span) const { return span.visits * p_.sequences; }
+  std::span<Directions::Each> each() { return {all_.each, static_cast<size_t>(all_.count)}; }
 
-  LstmSpan open_span(int64_t index) {
-    LstmSpan span = scratch_.span;
-    span.first = static_cast<int32_t>(index * span_visits_);
-    span.visits = static_cast<int32_t>(std::min(span_visits_, p_.visits - span.first));
-    if (p_.training) {
-      const int64_t frame = p_.sequences * p_.cells;
-      auto* saved = reinterpret_cast<float*>(static_cast<char*>(p_.saved.data) + kSavedHeaderBytes);
-      span.keeps_gates = saves_gates(p_);
-      if (saves_gates(p_)) {
+  void forward() {
+    for (int64_t index = 0; index < spans_; ++index) {
+      open_span(index);
+      if (p_.projects) project();
+      recur_forward();
+    }
+  }
+
+  void backward() {
+    for (const auto& [p, span] : each()) {
+      if (spans_ > 0) break;
+      kernels_.zero(p.d_w, p.cells, width_);
+      kernels_.zero(p.d_w_in, p.input_width, width_);
+      kernels_.zero({p.d_b.data, 0, 1, p.d_b.present}, 1, width_);
+    }
+    for (int64_t index = spans_ - 1; index >= 0; --index) {
+      open_span(index);
+      restore();
+      recur_backward();
+      add_gradients(index != spans_ - 1);
+    }
+  }
+
+  void open_span(int64_t index) {
+    for (auto& [p, span] : each()) {
+      span.first = static_cast<int32_t>(index * span_visits_);
+      span.visits = static_cast<int32_t>(std::min(span_visits_, p.visits - span.first));
+      if (!p.training) continue;
+      const int64_t frame = p.sequences * p.cells;
+      auto* saved = reinterpret_cast<float*>(static_cast<char*>(p.saved.data) + kSavedHeaderBytes);
+      span.keeps_gates = saves_gates(p);
+      if (saves_gates(p)) {
         span.gates = saved + 4 * frame * span.first;
-        saved += 4 * frame * p_.visits;
+        saved += 4 * frame * p.visits;
       }
-      if (saves_cells(p_)) {
+      if (saves_cells(p)) {
         span.cells = saved + frame * span.first;
       } else {
         span.checkpoints = saved;
       }
     }
-    kernels_.find_sources(span);
-    return span;
+    kernels_.find_sources();
   }
 
   void multiply(Matrix<float> c, Matrix<const float> a, Matrix<const float> b, int64_t m, int64_t n,
-                int64_t k, bool accumulate) {
+                int64_t k, bool accumulate, Batch batch = {1, 0}) {
     if (!c.present || m == 0 || n == 0) return;
-    if (k > 0) return cublas_.multiply(c, a, b, m, n, k, accumulate);
+    if (k > 0) return cublas_.multiply(c, a, b, m, n, k, accumulate, batch);
     if (!accumulate) kernels_.zero(c, m, n);
   }
 
-  void project(const LstmSpan& span) {
-    kernels_.gather_x(span, scratch_.x_rows);
-    multiply(output(span.gates, width_), input(scratch_.x_rows, p_.input_width), p_.w_in,
-             rows(span), width_, p_.input_width, false);
+  // The first direction's. In a batch it is the copy in scratch.
+  [[nodiscard]] Matrix<const float> recurrent_weights() const {
+    const Matrix<float> copy = all_.each[0].span.w;
+    return copy.present ? Matrix<const float>{copy.data, copy.row_stride, copy.column_stride, true}
+                        : p_.w;
   }
 
-  void recur_forward(const LstmSpan& span) {
-    if (plan_) return kernels_.run_persistent(*plan_, span);
+  void project() {
+    kernels_.gather_x();
+    for (const auto& [p, span] : each()) {
+      multiply(output(span.gates, width_), input(span.x_rows, p.input_width), p.w_in,
+               kernels_.rows(), width_, p.input_width, false);
+    }
+  }
+
+  void recur_forward() {
+    if (plan_) return kernels_.run_persistent(*plan_);
+    const LstmSpan& span = all_.each[0].span;
     for (int32_t v = 0; v < span.visits; ++v) {
-      multiply(output(scratch_.recurrent, width_), input(h_before(p_, span, v), h_pitch(p_)), p_.w,
-               p_.sequences, width_, p_.cells, false);
-      kernels_.forward_visit(span, v, scratch_.recurrent);
+      multiply(output(span.recurrent, width_), input(h_before(p_, span, v), h_pitch(p_)),
+               recurrent_weights(), p_.sequences, width_, p_.cells, false, batch_);
+      kernels_.forward_visit(v);
     }
   }
 
   // Brings back what the forward pass had and did not save.
-  void restore(const LstmSpan& span) {
-    if (scratch_.h_rows != nullptr) kernels_.gather_h(span, scratch_.h_rows);
+  void restore() {
+    if (all_.each[0].span.h_rows != nullptr) kernels_.gather_h();
     if (is_lowmem(p_)) {
-      project(span);
-      multiply(output(span.gates, width_), input(scratch_.h_rows, p_.cells), p_.w, rows(span),
-               width_, p_.cells, true);
+      project();
+      for (const auto& [p, span] : each()) {
+        multiply(output(span.gates, width_), input(span.h_rows, p.cells), p.w, kernels_.rows(),
+                 width_, p.cells, true);
+      }
     } else if (p_.d_w_in.present) {
-      kernels_.gather_x(span, scratch_.x_rows);
+      kernels_.gather_x();
     }
-    if (!saves_cells(p_)) kernels_.rebuild(span);
+    if (!saves_cells(p_)) kernels_.rebuild();
   }
 
-  void recur_backward(const LstmSpan& span) {
-    if (plan_) return kernels_.run_persistent(*plan_, span);
+  void recur_backward() {
+    if (plan_) return kernels_.run_persistent(*plan_);
+    const LstmSpan& span = all_.each[0].span;
     for (int32_t v = span.visits - 1; v >= 0; --v) {
-      kernels_.backward_visit(span, v);
+      kernels_.backward_visit(v);
       multiply(output(span.h, h_pitch(p_)), input(span.d_gates + v * p_.sequences * width_, width_),
-               p_.w.transposed(), p_.sequences, p_.cells, width_, true);
+               recurrent_weights().transposed(), p_.sequences, p_.cells, width_, true, batch_);
     }
   }
 
-  void add_gradients(const LstmSpan& span, bool accumulate) {
-    const Matrix<const float> d_gates = input(span.d_gates, width_);
-    multiply(p_.d_w, input(scratch_.h_rows, p_.cells).transposed(), d_gates, p_.cells, width_,
-             rows(span), accumulate);
-    multiply(p_.d_w_in, input(scratch_.x_rows, p_.input_width).transposed(), d_gates,
-             p_.input_width, width_, rows(span), accumulate);
-    if (p_.d_b.present) kernels_.sum_d_b(span, accumulate);
-    if (p_.d_x.present) {
-      multiply(output(scratch_.x_rows, p_.input_width), d_gates, p_.w_in.transposed(), rows(span),
-               p_.input_width, width_, false);
-      kernels_.scatter_d_x(span, scratch_.x_rows);
+  void add_gradients(bool accumulate) {
+    const int64_t rows = kernels_.rows();
+    for (const auto& [p, span] : each()) {
+      const Matrix<const float> d_gates = input(span.d_gates, width_);
+      multiply(p.d_w, input(span.h_rows, p.cells).transposed(), d_gates, p.cells, width_, rows,
+               accumulate);
+      multiply(p.d_w_in, input(span.x_rows, p.input_width).transposed(), d_gates, p.input_width,
+               width_, rows, accumulate);
+      if (!p.d_x.present) continue;
+      multiply(output(span.x_rows, p.input_width), d_gates, p.w_in.transposed(), rows,
+               p.input_width, width_, false);
     }
+    if (p_.d_b.present) kernels_.sum_d_b(accumulate);
+    if (p_.d_x.present) kernels_.scatter_d_x();
   }
 
   const LstmParams& p_;
+  Directions all_;
   LstmKernels kernels_;
   Cublas& cublas_;
-  std::optional<PersistentPlan> plan_;
   int64_t width_;
-  Scratch scratch_;
+  Batch batch_{};
+  std::optional<PersistentPlan> plan_;
   int64_t span_visits_ = 0;
   int64_t spans_ = 0;
 };
 
 }  // namespace
 
-ScratchSizes lstm_scratch_sizes(const LstmParams& params) {
-  return {lay_out(params, 1, nullptr).bytes,
-          lay_out(params, preferred_span_blocks(params), nullptr).bytes};
+ScratchSizes lstm_scratch_sizes(LstmCalls calls) {
+  if (!can_share_launches(calls)) {
+    return lstm_scratch_sizes(calls.first(1)) | lstm_scratch_sizes(calls.last(1));
+  }
+  return {scratch_bytes(calls, 1), scratch_bytes(calls, preferred_span_blocks(calls.front()))};
 }
 
 // The persistent path is not the default: its blocks wait on one another, which only a GPU tests.
@@ -228,10 +283,13 @@ Lstm::Lstm(const Device& device, const nops_context_options& options)
       persistent_(options.lstm_path == NOPS_LSTM_PATH_PERSISTENT),
       cublas_(options.allow_tf32 != 0) {}
 
-void Lstm::run(const LstmParams& params, Buffer scratch, cudaStream_t stream) {
-  Call call({device_, params, stream}, cublas_, persistent_, scratch);
-  if (params.backward) return call.backward();
-  call.forward();
+void Lstm::run(LstmCalls calls, Buffer scratch, cudaStream_t stream, Report& report) {
+  const size_t together = can_share_launches(calls) ? calls.size() : 1;
+  for (size_t first = 0; first < calls.size(); first += together) {
+    Call call(device_, calls.subspan(first, together), stream, cublas_, persistent_, scratch);
+    call.run();
+    call.describe(report);
+  }
 }
 
 }  // namespace nops::cuda

@@ -118,6 +118,22 @@ TEST_CASE("cuda graphs: a captured call replays on new inputs", "[cuda][graph]")
   });
 }
 
+TEST_CASE("cuda graphs: a context can be created during a capture", "[cuda][graph]") {
+  Random random(3);
+  const Backend& backend = lstm_backends().back();
+  Call call = lstm_forward(backend, full_lstm(random, NOPS_LSTM2, {2, 1, 3}), false);
+  Context created(nullptr, nops_context_destroy);
+  call.run_with = [&, run = call.run_with](nops_context*, const void* args) {
+    nops_context* context = nullptr;
+    const nops_status status = nops_context_create(&backend.options, &context);
+    created.reset(context);
+    return status == NOPS_OK ? run(context, args) : status;
+  };
+  nops_status status = NOPS_OK;
+  const Graph graph = capture(call, status);
+  CHECK(status == NOPS_OK);
+}
+
 TEST_CASE("cuda graphs: the checked mode is refused during capture", "[cuda][graph]") {
   for_each_call([](const MakeCall& make) {
     Call call = make(0, {.checked = true});

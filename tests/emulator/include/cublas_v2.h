@@ -22,3 +22,9 @@ cublasStatus_t cublasSgemm_v2(cublasHandle_t handle, cublasOperation_t a_operati
                               cublasOperation_t b_operation, int m, int n, int k,
                               const float* alpha, const float* a, int lda, const float* b, int ldb,
                               const float* beta, float* c, int ldc);
+cublasStatus_t cublasSgemmStridedBatched(cublasHandle_t handle, cublasOperation_t a_operation,
+                                         cublasOperation_t b_operation, int m, int n, int k,
+                                         const float* alpha, const float* a, int lda,
+                                         long long a_stride, const float* b, int ldb,
+                                         long long b_stride, const float* beta, float* c, int ldc,
+                                         long long c_stride, int count);

@@ -49,10 +49,32 @@ TEST_CASE("cuda lstm: the saved of another kind of call gives NaN gradients", "[
 // in several passes, and leave the last pass partly empty.
 TEST_CASE("cuda lstm: every tiling of the persistent kernel", "[cuda]") {
   Random random(3);
-  const LstmShape shapes[] = {{3, 7, 70},  {3, 21, 66},  {3, 45, 62},  {2, 150, 9},
-                              {2, 601, 6}, {2, 1103, 5}, {3, 19, 150}, {2, 83, 130}};
+  const LstmShape shapes[] = {{3, 7, 70},   {3, 21, 66},  {3, 45, 62},  {2, 150, 9}, {2, 601, 6},
+                              {2, 1103, 5}, {3, 19, 150}, {2, 83, 130}, {3, 1, 70},  {2, 11, 5}};
+  const Backend backend = cuda_paths().back();
+  std::set<int64_t> rows[2];
+  bool has_tiles[2] = {};
+  bool has_passes[2] = {};
   for (const LstmShape& shape : shapes) {
-    check_lstm(full_lstm(random, kVariants[shape.sequences % 3], shape), Setup::random(random));
+    const LstmCase lstm = full_lstm(random, kVariants[shape.sequences % 3], shape);
+    const Setup setup = Setup::random(random);
+    const Results reference = reference_lstm(lstm);
+    expect_lstm(lstm, train_lstm(cuda_paths().front(), lstm, setup), reference);
+    const Results forward = lstm_forward(backend, lstm, true, setup).results();
+    const Results passes[] = {forward, lstm_backward(backend, lstm, forward, setup).results()};
+    for (int k = 0; k < 2; ++k) {
+      expect_lstm(lstm, passes[k], reference);
+      if (!passes[k].plan.starts_with("persistent")) continue;
+      const int64_t at_once = *rows[k].insert(planned(passes[k], "rows")).first;
+      has_tiles[k] |= planned(passes[k], "cell_tiles") > 1;
+      has_passes[k] |= at_once * planned(passes[k], "sequence_tiles") < shape.sequences;
+    }
+  }
+  for (int k = 0; k < 2 && backend.options.lstm_path == NOPS_LSTM_PATH_PERSISTENT; ++k) {
+    CAPTURE(k);
+    CHECK(rows[k] == std::set<int64_t>{1, 4, 8});
+    CHECK(has_tiles[k]);
+    CHECK(has_passes[k]);
   }
   for (const int32_t variant : kVariants) {
     check_lstm(varied_lstm(random, variant, {40, 17, 61, 5}), {.scratch_share = 0});

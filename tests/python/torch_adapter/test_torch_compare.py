@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import nativeops
+from support import ROOT, python
 
 
 @pytest.fixture
@@ -47,3 +48,10 @@ def test_refuses_results_that_disagree(compare, monkeypatch):
     monkeypatch.setattr(nativeops.torch, "ctc_loss", lambda *a, **k: 1.001 * real(*a, **k))
     with pytest.raises(compare.DisagreementError, match="differ in loss"):
         measured(compare, compare.ctc(9, 2, 5, 3, target=1, optax=False))
+
+
+def test_the_gpu_benchmarks_rehearse_on_the_cpu():
+    text = python(ROOT / "bench/cuda/beside_pytorch.py", "--cpu").stdout
+    rows = [line.split("\t") for line in text.splitlines()]
+    assert len(rows) >= 19
+    assert {(len(row), row[1]) for row in rows} == {(6, "passed")}

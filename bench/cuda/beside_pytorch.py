@@ -1,0 +1,174 @@
+"""Times the GPU workloads beside PyTorch, from Python on both sides, and checks that they agree.
+
+Prints a tab-separated row for each as it comes: name, result, our time, the peer's, ratio, target.
+The rows run in a child process, which is replaced after a failure, so a device fault costs one row.
+"""
+
+import argparse
+import multiprocessing
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pack_padded_sequence as pack
+
+import nativeops
+import nativeops.torch as nt
+
+ROW_SECONDS = 45
+Step = Callable[[], Tensor]  # a training step, which gives the gradient of its input
+
+
+class Contest(NamedTuple):
+    """Our step and the peer's, if there is one. They agree within a relative `tolerance`."""
+
+    ours: Step
+    peer: Step | None
+    tolerance: float
+
+
+def lstm(
+    frames: int, batch: int, width: int, cells: int, *, ragged: bool, directions: int, way: str
+) -> Contest:
+    """`way` is our LSTM path, or the peer's precision: "tf32" or "autocast"."""
+    nt.set_cuda_lstm_path("persistent" if way == "persistent" else "per_frame")
+    torch.backends.cudnn.allow_tf32 = way == "tf32"
+    theirs = nn.LSTM(width, cells, bidirectional=directions == 2)
+    ours = nt.LSTM(width, cells, bidirectional=directions == 2)
+    ours.load_state_dict(theirs.state_dict())
+    x = torch.randn(frames, batch, width, requires_grad=True)
+    d_y = torch.randn(frames, batch, directions * cells)
+    lengths = torch.linspace(frames, max(frames // 3, 1), batch, device="cpu").long()
+    with torch.device("cpu"):
+        d_packed = pack(d_y, lengths).data
+    on_device = lengths.to(x.device) if ragged else None
+
+    def our_step() -> Tensor:
+        return torch.autograd.grad(ours(x, lengths=on_device)[0], [x, *ours.parameters()], d_y)[0]
+
+    def their_step() -> Tensor:
+        with torch.autocast(x.device.type, enabled=way == "autocast" and x.is_cuda):
+            y = theirs(pack(x, lengths))[0].data if ragged else theirs(x)[0]
+        incoming = (d_packed if ragged else d_y).to(y.dtype)
+        return torch.autograd.grad(y, [x, *theirs.parameters()], incoming)[0]
+
+    return Contest(our_step, their_step, 2e-2 if way in ("tf32", "autocast") else 1e-4)
+
+
+def ctc(frames: int, batch: int, labels: int, length: int) -> Contest:
+    """From logits. With int64 targets, PyTorch takes its own kernel and not cuDNN's."""
+    logits = torch.randn(frames, batch, labels, requires_grad=True)
+    targets = torch.randint(1, labels, (batch, length))
+    on_host = [torch.full((batch,), count, device="cpu") for count in (frames, length)]
+    on_device = [each.to(logits.device, torch.int32) for each in (targets, *on_host)]
+
+    def ours() -> Tensor:
+        labels, lengths, counts = on_device
+        loss = nt.ctc_loss(logits, labels, lengths, counts, reduction="sum", kind="logits")
+        return torch.autograd.grad(loss, logits)[0]
+
+    def theirs() -> Tensor:
+        loss = nn.functional.ctc_loss(
+            logits.log_softmax(-1), targets, on_host[0], on_host[1], reduction="sum"
+        )
+        return torch.autograd.grad(loss, logits)[0]
+
+    return Contest(ours, theirs, 5e-2)  # PyTorch adds float32 logarithms
+
+
+def wsj(frames: int, batch: int) -> Contest:
+    """The LF-MMI denominator. Its first sequence is checked against the CPU."""
+    fsa = nativeops.read_fsa(Path(os.environ["NATIVEOPS_TEST_DATA"], "wsj/denominator.txt"))
+    scores = torch.randn(frames, batch, int(fsa.edges[2].max()) + 1, requires_grad=True)
+
+    def step(given: Tensor = scores) -> Tensor:
+        return torch.autograd.grad(nt.full_sum_loss(given, fsa, kind="log_prob").sum(), given)[0]
+
+    torch.testing.assert_close(step()[:, :1].cpu(), step(scores[:, :1].cpu()), atol=1e-4, rtol=0)
+    return Contest(step, None, 0)
+
+
+def workloads(shrink: int) -> dict[str, tuple[Callable[[], Contest], str]]:
+    """Each row's maker and target. The opt-in path comes last, since it may hang."""
+    rows: dict[str, tuple[Callable[[], Contest], str]] = {}
+
+    def small(*sizes: int) -> list[int]:
+        return [max(size // shrink, 2) for size in sizes]
+
+    shapes = {"chars": (500, 32, 32, 100), "bpe": (250, 16, 5000, 60), "long": (4000, 2, 32, 800)}
+    for name, shape in shapes.items():
+        rows[f"ctc {name}"] = partial(ctc, *small(*shape)), "3x"
+    if "NATIVEOPS_TEST_DATA" in os.environ:
+        rows["wsj"] = partial(wsj, *small(700, 128)), "20 ms"
+    layers = {"chunked": ((50, 40, 1000, 500), "1x"), "ragged": ((300, 16, 512, 512), "2x")}
+    for way in ("per_frame", "tf32", "autocast", "persistent"):
+        for name, (shape, target) in layers.items():
+            for directions in (1, 2):
+                make = partial(
+                    lstm, *small(*shape), ragged=name == "ragged", directions=directions, way=way
+                )
+                is_strict = way in ("per_frame", "persistent")
+                label = way if is_strict else f"peer in {way}"
+                rows[f"lstm {name} x{directions}, {label}"] = make, target if is_strict else ""
+    return rows
+
+
+def milliseconds(step: Step, device: str) -> float:
+    """One step's time: between events on a GPU, and otherwise by the clock."""
+    if device == "cpu":
+        start = time.perf_counter()
+        step()
+        return 1e3 * (time.perf_counter() - start)
+    begin, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    begin.record()
+    step()
+    end.record()
+    end.synchronize()
+    return float(begin.elapsed_time(end))
+
+
+def measure(make: Callable[[], Contest], device: str) -> str:
+    """A row's columns from the result to the ratio, from the medians of interleaved runs."""
+    torch.manual_seed(0)
+    with torch.device(device):
+        ours, peer, tolerance = make()
+    if peer is not None:
+        expected = peer()
+        error = float((ours() - expected).norm() / expected.norm())
+        if not error <= tolerance:
+            return f"FAILED: the gradients differ by {error:.1e}\t\t\t"
+    steps = [ours] if peer is None else [ours, peer]
+    rounds = [[milliseconds(step, device) for step in steps] for _ in range(18)][3:]
+    own, *other = map(statistics.median, zip(*rounds, strict=True))
+    return f"passed\t{own:.3f}\t" + (f"{other[0]:.3f}\t{other[0] / own:.2f}x" if other else "\t")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cpu", action="store_true", help="rehearse on the CPU, at small sizes")
+    device = "cpu" if parser.parse_args().cpu else "cuda"
+    processes = multiprocessing.get_context("spawn")
+    child, failures = processes.Pool(1), 0
+    for name, (make, target) in workloads(20 if device == "cpu" else 1).items():
+        try:
+            row = child.apply_async(measure, (make, device)).get(ROW_SECONDS)
+        except Exception as error:  # of any kind: the child's CUDA context may be lost
+            print(f"{name}: {error!r}", file=sys.stderr)
+            row = f"FAILED: {type(error).__name__}\t\t\t"
+            child.terminate()
+            child = processes.Pool(1)
+        failures += row.startswith("FAILED")
+        print(f"{name}\t{row}\t{target}", flush=True)
+    child.terminate()
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

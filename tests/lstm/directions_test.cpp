@@ -1,0 +1,71 @@
+// Two calls made as one, through other_direction.
+#include "tests/lstm/case.h"
+#include "tests/support/catch.h"
+#include "tests/support/expect.h"
+
+namespace nops::test {
+namespace {
+
+// On CUDA, both passes must have run so many directions in each launch.
+void check_pair(const LstmCase& a, const LstmCase& b, const Setup& setup, const Setup& other_setup,
+                int64_t in_forward, int64_t in_backward) {
+  const Results references[] = {reference_lstm(a), reference_lstm(b)};
+  for (const Backend& backend : lstm_backends()) {
+    if (backend.options.threads > 2) continue;
+    const auto forward = run_together(lstm_forward(backend, a, true, setup),
+                                      lstm_forward(backend, b, true, other_setup));
+    const auto backward = run_together(lstm_backward(backend, a, forward.first, setup),
+                                       lstm_backward(backend, b, forward.second, other_setup));
+    for (const auto& [first, second] : {forward, backward}) {
+      expect_lstm(a, first, references[0]);
+      expect_lstm(b, second, references[1]);
+    }
+    if (backend.on_cpu()) continue;
+    CHECK(planned(forward.first, "directions") == in_forward);
+    CHECK(planned(backward.first, "directions") == in_backward);
+  }
+}
+
+TEST_CASE("lstm: two directions in one call, each with its own options and layout",
+          "[lstm][short]") {
+  for (int32_t seed = 0; seed < 9; ++seed) {
+    CAPTURE(seed);
+    Random random(seed);
+    const LstmShape shape{random.pick({0, 3, 9, 70}), random.pick({1, 3, 9}),
+                          random.pick({5, 8, 37}), random.pick({0, 6})};
+    LstmCase a = full_lstm(random, kVariants[seed % 3], shape);
+    const LstmCase b = varied_lstm(random, a.variant, shape);
+    a.start = b.start;
+    a.step = b.step == 0 ? -1 : -b.step;
+    check_pair(a, b, Setup::random(random), Setup::random(random), 2, 2);
+  }
+  Random random(9);
+  const LstmShape tiled{4, 5, 70, 3};
+  check_pair(full_lstm(random, NOPS_LSTM2, tiled), full_lstm(random, NOPS_LSTM2, tiled), {}, {}, 2,
+             2);
+}
+
+TEST_CASE("lstm: two calls that differ run one after the other", "[lstm]") {
+  Random random(1);
+  const LstmCase lstm = full_lstm(random, NOPS_LSTM2, {4, 2, 5, 3});
+  check_pair(lstm, full_lstm(random, NOPS_LSTM_LOWMEM, {6, 3, 9, 2}), {}, {}, 1, 1);
+  check_pair(lstm, lstm, {.omit = {"d_w"}}, {}, 2, 1);
+  check_pair(lstm, lstm, {.omit = {"y_final", "d_c0"}}, {}, 2, 2);
+  check_pair(lstm, lstm, {.checked = true}, {}, 1, 1);
+}
+
+TEST_CASE("lstm: a bad other_direction is named, and neither call is made", "[lstm]") {
+  Random random(2);
+  const LstmCase lstm = full_lstm(random, NOPS_LSTM2, {4, 2, 5});
+  Call first = lstm_forward(backends().back(), lstm, true);
+  Call second = lstm_forward(backends().back(), lstm, true);
+  auto* other = second.args<nops_lstm_args>();
+  first.args<nops_lstm_args>()->other_direction = other->other_direction = other;
+  expect_refusal(first, NOPS_ERROR_VALUE, {"other_direction"});
+  other->other_direction = nullptr;
+  ++other->y0.shape[1];
+  expect_refusal(first, NOPS_ERROR_SHAPE, {"other_direction", "y0"});
+}
+
+}  // namespace
+}  // namespace nops::test
