@@ -32,8 +32,7 @@ class Directions {
     if (copies_[1].other_direction != nullptr) {
       nops::fail(NOPS_ERROR_VALUE, "other_direction has an other_direction of its own");
     }
-    copies_[1].scratch = copies_[0].scratch;
-    copies_[1].stream = copies_[0].stream;
+    copies_[1].scratch = {};
   }
   std::span<nops_lstm_args> all() { return {copies_, count_}; }
 

@@ -22,7 +22,7 @@ from torch.nn.utils.rnn import pack_padded_sequence as pack
 import nativeops
 import nativeops.torch as nt
 
-ROW_SECONDS = 45
+ROW_SECONDS = 30
 Step = Callable[[], Tensor]  # a training step, which gives the gradient of its input
 
 

@@ -90,7 +90,7 @@ struct ScaleParams {
     if (factor == 1 && from == to) return;
     for (int64_t d = first; d < labels; d += step) {
       const float product = from[d] * factor;
-      to[d] = (from[d] == 0) | (factor == 0) ? 0.0F : product;
+      to[d] = from[d] == 0 || factor == 0 ? 0.0F : product;
     }
   }
 };

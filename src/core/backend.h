@@ -8,6 +8,7 @@
 #include "kernels/fsa/params.h"
 #include "kernels/lstm/params.h"
 #include "nativeops/nativeops.h"
+#include "src/core/error.h"
 
 namespace nops {
 
@@ -23,6 +24,17 @@ struct ScratchSizes {
 
 // One call, or two that are independent of each other.
 using LstmCalls = std::span<const LstmParams>;
+
+// Runs check(k) for each of `count` such calls. An error says so if it is the second one's.
+template <class Check>
+void check_directions(size_t count, const Check& check) {
+  check(0);
+  try {
+    if (count > 1) check(1);
+  } catch (const Error& error) {
+    fail(error.status(), "in other_direction, ", error.what());
+  }
+}
 
 // Sizes follow from shapes and `present` flags alone. The minimum is the same for every context of
 // a backend.

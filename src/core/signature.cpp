@@ -216,6 +216,21 @@ void Signature::check_overlaps() const {
   }
 }
 
+void Signature::check_apart_from(const Signature& other, const char* other_name) const {
+  const auto has_data = [](const nops_tensor& given) {
+    return is_present(given) && !is_empty(given);
+  };
+  for (const Argument& own : table_) {
+    if (!has_data(tensor(own))) continue;
+    for (const Argument& theirs : other.table_) {
+      if ((is_output(own) || other.is_output(theirs)) && has_data(other.tensor(theirs)) &&
+          may_overlap(tensor(own), other.tensor(theirs))) {
+        refuse(NOPS_ERROR_OVERLAP, own, "overlaps ", theirs.name, " of ", other_name);
+      }
+    }
+  }
+}
+
 void check_buffer_size(const char* name, const nops_tensor& buffer, int64_t needed_bytes) {
   if (needed_bytes > 0 && !is_present(buffer)) {
     fail(NOPS_ERROR_NULL, name, " is absent, but the call needs ", needed_bytes, " bytes of it");

@@ -127,6 +127,8 @@ class Signature {
   void bind(char symbol, int64_t extent) { extents_[symbol - 'A'] = extent; }
   void allow_in_place() { in_place_ = true; }
   void check(Purpose purpose, int32_t memory = NOPS_MEMORY_HOST);
+  // After `check` on both: no output of either may share memory with an argument of the other.
+  void check_apart_from(const Signature& other, const char* other_name) const;
 
   // 0 for a symbol that no argument has bound.
   [[nodiscard]] int64_t extent(char symbol) const {

@@ -158,22 +158,21 @@ cpu::LstmWeights checked_weights(const nops_context* context, Signature& signatu
 }
 
 void run_checked(const Signature& signature, Backend& backend, const nops_lstm_args& args,
-                 const LstmParams& params) {
-  const HostTensor mask(args.mask, backend, args.stream);
-  const HostTensor lengths(args.lengths, backend, args.stream);
+                 const LstmParams& params, Buffer scratch, void* stream) {
+  const HostTensor mask(args.mask, backend, stream);
+  const HostTensor lengths(args.lengths, backend, stream);
   LstmParams on_host = params;
   on_host.mask = as_any_frames(mask.get());
   on_host.lengths = as_vector<const int32_t>(lengths.get());
   const auto is_real = [&](int64_t t, int64_t b) {
     return on_host.is_visited(t) && on_host.is_real(t, b);
   };
-  const auto run = [&] { backend.run({&params, 1}, as_buffer(args.scratch), args.stream); };
-  FiniteCheck{signature, backend, args.stream, is_real}.around(run);
+  const auto run = [&] { backend.run({&params, 1}, scratch, stream); };
+  FiniteCheck{signature, backend, stream, is_real}.around(run);
 }
 
-Signature signature_of(nops_lstm_args& args, bool backward, size_t direction) {
-  return {signatures::kLstm.tensors, &args, backward ? 1 : 0,
-          direction == 0 ? "" : "other_direction->"};
+Signature signature_of(nops_lstm_args& args, bool backward) {
+  return {signatures::kLstm.tensors, &args, backward ? 1 : 0};
 }
 
 }  // namespace
@@ -182,10 +181,10 @@ nops_sizes lstm_sizes(const nops_context* context, std::span<nops_lstm_args> dir
                       bool backward) {
   const int32_t memory = context != nullptr ? context->memory() : directions[0].y.memory;
   std::array<LstmParams, kMostDirections> params;
-  for (size_t k = 0; k < directions.size(); ++k) {
-    Signature signature = signature_of(directions[k], backward, k);
+  check_directions(directions.size(), [&](size_t k) {
+    Signature signature = signature_of(directions[k], backward);
     params[k] = checked_params(signature, directions[k], backward, Purpose::kQuery, memory);
-  }
+  });
   const Sizer& sizer = sizer_for(context, directions[0].y);
   nops_sizes sizes = sizer.scratch_sizes({params.data(), directions.size()}).as_public();
   sizes.saved_bytes = saved_bytes(params[0]);
@@ -195,15 +194,16 @@ nops_sizes lstm_sizes(const nops_context* context, std::span<nops_lstm_args> dir
 void lstm_run(nops_context& context, std::span<nops_lstm_args> directions, bool backward) {
   Backend& backend = *context.backend;
   std::array<LstmParams, kMostDirections> params;
-  for (size_t k = 0; k < directions.size(); ++k) {
+  check_directions(directions.size(), [&](size_t k) {
     nops_lstm_args& args = directions[k];
-    Signature signature = signature_of(args, backward, k);
+    Signature signature = signature_of(args, backward);
     params[k] = checked_params(signature, args, backward, Purpose::kRun, context.memory());
     check_buffer_size("saved", args.saved, saved_bytes(params[k]));
     if (context.memory() == NOPS_MEMORY_HOST) {
       check_lengths("lengths", args.lengths, params[k].frames);
     }
-  }
+    if (k > 0) signature.check_apart_from(signature_of(directions[0], backward), "the first call");
+  });
   const std::span<const LstmParams> calls(params.data(), directions.size());
   const nops_lstm_args& first = directions[0];
   check_buffer_size("scratch", first.scratch, backend.scratch_sizes(calls).minimum);
@@ -211,9 +211,10 @@ void lstm_run(nops_context& context, std::span<nops_lstm_args> directions, bool 
   if (context.options.checked == 0) {
     return backend.run(calls, as_buffer(first.scratch), first.stream);
   }
-  for (size_t k = 0; k < directions.size(); ++k) {
-    run_checked(signature_of(directions[k], backward, k), backend, directions[k], params[k]);
-  }
+  check_directions(directions.size(), [&](size_t k) {
+    run_checked(signature_of(directions[k], backward), backend, directions[k], params[k],
+                as_buffer(first.scratch), first.stream);
+  });
 }
 
 nops_sizes lstm_pack_sizes(const nops_context* context, nops_lstm_pack_args& args) {

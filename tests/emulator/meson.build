@@ -92,7 +92,9 @@ endforeach
 emulated_tests = emulated_programs['nativeops-emulated-tests']
 
 emulator_env = test_env + {'NATIVEOPS_TEST_BACKENDS': 'cuda', 'OMP_NUM_THREADS': '1'}
-test('emulator', emulated_tests, args: '[emulator]', env: emulator_env, suite: 'emulator', timeout: 300)
+# In the order of the file: one test needs a process that has not loaded cuBLAS yet.
+in_order = ['[emulator]', '--order', 'decl']
+test('emulator', emulated_tests, args: in_order, env: emulator_env, suite: 'emulator', timeout: 300)
 test('emulated example', emulated_programs['emulated-example'], env: emulator_env, suite: 'emulator')
 test(
   'emulated benchmarks',

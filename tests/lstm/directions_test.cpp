@@ -1,4 +1,6 @@
 // Two calls made as one, through other_direction.
+#include <utility>
+
 #include "tests/lstm/case.h"
 #include "tests/support/catch.h"
 #include "tests/support/expect.h"
@@ -65,6 +67,24 @@ TEST_CASE("lstm: a bad other_direction is named, and neither call is made", "[ls
   other->other_direction = nullptr;
   ++other->y0.shape[1];
   expect_refusal(first, NOPS_ERROR_SHAPE, {"other_direction", "y0"});
+  --other->y0.shape[1];
+  for (const char* name : {"y", "saved"}) {
+    const nops_tensor own = std::exchange(second.tensor(name), first.tensor(name));
+    expect_refusal(first, NOPS_ERROR_OVERLAP, {"other_direction", name});
+    second.tensor(name) = own;
+  }
+}
+
+TEST_CASE("lstm: a foreign saved in other_direction is refused before anything is written",
+          "[lstm][host]") {
+  Random random(3);
+  const LstmCase lstm = full_lstm(random, NOPS_LSTM2, {4, 2, 5});
+  Results forward = lstm_forward(cpu_backend(1), lstm, true).results();
+  Call first = lstm_backward(cpu_backend(1), lstm, forward);
+  forward.buffer[0] ^= 1;
+  Call second = lstm_backward(cpu_backend(1), lstm, forward);
+  first.args<nops_lstm_args>()->other_direction = second.args<nops_lstm_args>();
+  expect_refusal(first, NOPS_ERROR_BUFFER, {"other_direction", "saved"});
 }
 
 }  // namespace

@@ -34,6 +34,8 @@ def _padded_targets(targets: Tensor, target_lens: Tensor) -> Tensor:
                 raise
             real = torch.arange(targets.shape[1], device="cpu") < target_lens.cpu()[:, None]
             return _tensors.int32("targets", targets.where(real, 0))
+    if targets.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("targets is concatenated, but a CUDA graph needs it padded to (B, L)")
     counts = target_lens.cpu()
     _tensors.check_range("target_lens", counts, len(targets))
     if int(counts.sum()) != len(targets):

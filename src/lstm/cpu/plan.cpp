@@ -202,6 +202,14 @@ ScratchSizes lstm_scratch_sizes(const LstmParams& params) {
   return {minimum, span_blocks == 1 ? minimum : scratch_bytes(params, span_blocks)};
 }
 
+void check_lstm(const LstmParams& params, Buffer scratch, const KernelTable& kernels) {
+  if (params.packed.present) static_cast<void>(packed_panels(kernels, params));
+  if (!params.backward) return;
+  Arena arena(kCacheLineBytes, scratch.data);
+  Layout layout = lay_out(arena, params, 1);
+  attach_saved(params, index_rows(params, layout), layout.work);
+}
+
 void run_lstm(const LstmParams& params, Buffer scratch, const KernelTable& kernels,
               const Blas& blas, int32_t threads) {
   int64_t span_blocks = preferred_span_blocks(params);

@@ -55,6 +55,7 @@ def test_a_capture_by_hand_refuses_what_a_replay_would_not_see(device):
     calls = {
         "lengths": lambda: lstm(x, lengths=[5, 3]),
         "targets": lambda: nt.ctc_loss(x, [[1], [2]], 5 * counts, counts),
+        "padded": lambda: nt.ctc_loss(x, counts, 5 * counts, counts),
         "automata": lambda: nt.viterbi(x, fsa, kind="cost"),
     }
     for name, call in calls.items():
