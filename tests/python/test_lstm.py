@@ -90,7 +90,7 @@ def test_against_pytorch(form, data, seed, frames):
     expected = reference(inputs, real, visited, gate_order, incoming)
 
     inputs["x" if "x" in inputs else "z"][~real] = incoming[0][~real] = np.nan
-    if data.draw(st.booleans(), "transposed"):
+    if data.draw(st.booleans(), label="transposed"):
         inputs = {
             k: a.swapaxes(0, 1).copy().swapaxes(0, 1) if a.ndim > 1 else a
             for k, a in inputs.items()

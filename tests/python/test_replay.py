@@ -119,7 +119,7 @@ def test_fuzzed_manifests_get_a_verdict(recording, capsys, data, number):
     for _ in range(data.draw(st.integers(1, 3))):
         places = list(slots(content))
         node, key = places[data.draw(st.integers(0, len(places) - 1))]
-        if data.draw(st.booleans(), "delete"):
+        if data.draw(st.booleans(), label="delete"):
             del node[key]
         else:
             node[key] = json.loads(json.dumps(data.draw(numbers | names | junk)))
@@ -138,7 +138,7 @@ def test_info():
     text = python("-m", "nativeops", "info", env={"NATIVEOPS_SIMD": "scalar"}).stdout
     assert f"version:   {nativeops.__version__}\n" in text
     assert "SIMD path: scalar (" in text
-    assert info.blas in text
+    assert info.blas in python("-m", "nativeops", "info").stdout  # it depends on the SIMD path
     assert "OpenBLAS" in info.blas
     assert (info.gpus[0] if info.gpus else f"none: {info.no_gpu_reason}") in text
 
