@@ -4,23 +4,24 @@
 
 #include "bench/harness.h"
 #include "bench/plain.h"
+#include "bench/speech.h"
 
 namespace bench {
 namespace {
 
-enum class Graph { kCtc, kStaircase, kHmm, kRandom, kDenominator };
+enum class Graph { kCtc, kStaircase, kHmm, kRandom, kDenominator, kSpeech };
 
 struct Workload {
   Graph graph;
   int64_t frames, sequences, labels;
-  int64_t size = 0;  // the target length, or the edges of a random graph
+  int64_t size = 0;  // the target length, the edges of a random graph, or the repeats of speech
   int64_t max_scratch_bytes = int64_t{1} << 30;
 };
 
-// The LF-MMI denominator of the Wall Street Journal corpus, or "" without the test data.
-std::string denominator_path() {
+// A file of the test data, or "" without that.
+std::string data_path(const std::string& name) {
   const char* data = std::getenv("NATIVEOPS_TEST_DATA");
-  return data == nullptr || *data == 0 ? "" : std::string(data) + "/wsj/denominator.txt";
+  return data == nullptr || *data == 0 ? "" : data + ("/" + name);
 }
 
 // A ring through all states, a loop on the end state, and random edges: 17 into a state on average.
@@ -47,9 +48,15 @@ Automata random_automata(int64_t sequences, int64_t edges, int32_t labels) {
   return automata;
 }
 
-Automata make_automata(const Workload& workload, Ints& targets) {
+// With standard normal scores, except for speech.
+Automata make_automata(const Workload& workload, Ints& targets, Floats& scores) {
+  if (workload.graph == Graph::kSpeech) {
+    read_speech(data_path("aligned-digits.npz"), workload.size, scores, targets);
+    return ctc_automata(targets);
+  }
+  scores = normal({workload.frames, workload.sequences, workload.labels}, 1, 1);
   if (workload.graph == Graph::kDenominator) {
-    const std::string path = denominator_path();
+    const std::string path = data_path("wsj/denominator.txt");
     return path.empty() ? random_automata(1, 51022, workload.labels) : read_automaton(path);
   }
   if (workload.graph == Graph::kRandom) {
@@ -75,12 +82,10 @@ Automata make_automata(const Workload& workload, Ints& targets) {
   return build(nops_hmm_fsa_count, nops_hmm_fsa, args);
 }
 
-// Standard normal scores on a workload's automata.
 struct AutomatonJob : Job {
   explicit AutomatonJob(const Workload& workload)
       : workload(workload),
-        automata(make_automata(workload, targets)),
-        scores(normal({workload.frames, workload.sequences, workload.labels}, 1, 1)),
+        automata(make_automata(workload, targets, scores)),
         result(workload.frames, workload.sequences, workload.labels),
         loss(workload.sequences) {
     const int64_t uses = workload.sequences / automata.bounds.sequences;
@@ -92,8 +97,9 @@ struct AutomatonJob : Job {
 
   Workload workload;
   Ints targets;
+  Floats scores;
   Automata automata;
-  Floats scores, result, loss;
+  Floats result, loss;
 };
 
 struct Plain : AutomatonJob {
@@ -181,6 +187,30 @@ struct Viterbi : Library<nops_viterbi_args> {
   Ints path;
 };
 
+struct CtcAlign : Library<nops_ctc_align_args> {
+  CtcAlign(const Workload& workload, bool open_gaps) : Library(workload) {
+    args.kind = NOPS_KIND_LOGITS;
+    args.scores = scores.tensor();
+    args.targets = targets.tensor();
+    args.gap_penalty = 0.5;
+    if (open_gaps) args.gaps = gaps.reshape(workload.sequences, targets.shape(1) + 1);
+    gaps.fill(1);
+    args.labels = path.reshape(workload.frames, workload.sequences);
+    args.cost = loss.tensor();
+    choose(nops_ctc_align_sizes, nops_ctc_align);
+  }
+  Bytes gaps;
+  Ints path;
+};
+
+// `viterbi` names the job to compare with, if there is one.
+void add_alignment(const std::string& name, const Workload& workload, const std::string& viterbi) {
+  std::vector<Ratio> ratios;
+  if (!viterbi.empty()) ratios.push_back({"x_viterbi", viterbi, Ratio::kSpeedUp, true});
+  add(name, maker<CtcAlign>(workload, false), ratios);
+  add(name + "_gaps", maker<CtcAlign>(workload, true), {{"time/closed", name, Ratio::kTime}});
+}
+
 // `plain` is the baseline's workload: a smaller one where the whole would take minutes.
 void add_workload(const std::string& name, const Workload& workload, const Workload& plain) {
   const Ratio per_edge{"x_plain", name + "/plain"};
@@ -225,12 +255,20 @@ void add_automaton_jobs() {
   };
   for (const auto& [name, workload] : workloads) add_workload(name, workload, workload);
   // Without the test data, a random graph of the same size runs under another name.
-  add_workload(denominator_path().empty() ? "fsa/random_shared" : "fsa/wsj",
+  add_workload(data_path("").empty() ? "fsa/random_shared" : "fsa/wsj",
                {Graph::kDenominator, 700, 128, 84}, {Graph::kDenominator, 50, 4, 84});
 
   const Workload huge{Graph::kCtc, 70000, 1, 30, 15500, int64_t{256} << 20};
   add("huge/viterbi", maker<Viterbi>(huge));
   add("huge/ctc_loss", maker<CtcLoss>(huge));
+  add_alignment("align/chars", workloads[0].second, "fsa/chars/viterbi");
+  add_alignment("align/noise", huge, "huge/viterbi");
+  if (!data_path("").empty()) {
+    const Workload twenty{Graph::kSpeech, 60148, 1, 32, 4};
+    add("align/twenty_viterbi", maker<Viterbi>(twenty));
+    add_alignment("align/twenty", twenty, "align/twenty_viterbi");
+    add_alignment("align/hour", {Graph::kSpeech, 180444, 1, 32, 12, int64_t{256} << 20}, "");
+  }
 
   add_scaling("linear/frames", {Graph::kCtc, 1000, 8, 32, 100}, &Workload::frames);
   add_scaling("linear/edges", {Graph::kRandom, 200, 4, 32, 2000}, &Workload::size);

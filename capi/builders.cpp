@@ -14,7 +14,11 @@ nops_status count(const char* name, const Args* args, nops_fsa_counts* counts) {
   return guarded(name, [&] {
     Args copy = own_copy(args);
     nops_fsa_counts& result = required(counts, "counts");
-    result = make_plan(copy).counts;
+    const nops::builders::Plan plan = make_plan(copy);
+    result = plan.counts;
+    if constexpr (requires { copy.output_count; }) {
+      if (copy.output_count != nullptr) *copy.output_count = plan.output_count;
+    }
   });
 }
 
@@ -22,7 +26,9 @@ template <class Args>
 nops_status fill(const char* name, const Args* args) {
   return guarded(name, [&] {
     Args copy = own_copy(args);
-    carry_out(make_plan(copy), copy.out);
+    nops::builders::Outputs outputs = {copy.out, {}};
+    if constexpr (requires { copy.output_labels; }) outputs.output_labels = copy.output_labels;
+    carry_out(make_plan(copy), outputs);
   });
 }
 
@@ -47,6 +53,14 @@ nops_status nops_hmm_fsa_count(const nops_hmm_fsa_args* args, nops_fsa_counts* c
 }
 
 nops_status nops_hmm_fsa(const nops_hmm_fsa_args* args) { return fill("hmm_fsa", args); }
+
+nops_status nops_lexicon_fsa_count(const nops_lexicon_fsa_args* args, nops_fsa_counts* counts) {
+  return count("lexicon_fsa", args, counts);
+}
+
+nops_status nops_lexicon_fsa(const nops_lexicon_fsa_args* args) {
+  return fill("lexicon_fsa", args);
+}
 
 nops_status nops_join_fsas_count(const nops_join_fsas_args* args, nops_fsa_counts* counts) {
   return count("join_fsas", args, counts);

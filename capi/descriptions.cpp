@@ -75,6 +75,7 @@ constexpr Description kDescriptions[] = {
     NOPS_DESCRIBE(ctc_loss_gradient, nops_ctc_loss_args, kCtcLoss, 1),
     NOPS_DESCRIBE(fast_baum_welch, nops_fast_baum_welch_args, kBaumWelch, 0),
     NOPS_DESCRIBE(viterbi, nops_viterbi_args, kViterbi, 0),
+    NOPS_DESCRIBE(ctc_align, nops_ctc_align_args, kCtcAlign, 0),
     NOPS_DESCRIBE(scale_gradient, nops_scale_gradient_args, kScale, 0),
     NOPS_DESCRIBE(lstm_pack, nops_lstm_pack_args, kLstmPack, 0),
 };

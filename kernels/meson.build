@@ -13,6 +13,7 @@ simd_sources = files(
   'core/cpu/gemm.cpp',
   'core/cpu/kernel_table.cpp',
   'core/cpu/panel_product.cpp',
+  'fsa/cpu/ctc_align.cpp',
   'fsa/cpu/sum.cpp',
   'fsa/cpu/viterbi.cpp',
   'lstm/cpu/backward.cpp',
@@ -45,6 +46,7 @@ endforeach
 # Compiled by nvcc for the library, and as C++ for the emulator.
 cuda_kernels = [
   'core/cuda/probe.cu',
+  'fsa/cuda/ctc_align.cu',
   'fsa/cuda/ctc_sweep.cu',
   'fsa/cuda/frames.cu',
   'fsa/cuda/gradient.cu',

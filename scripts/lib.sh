@@ -53,6 +53,7 @@ provided() {
     libhwy-dev) pkg-config --exists libhwy ;;
     libsndfile1-dev) pkg-config --exists sndfile ;;
     libbenchmark-dev) pkg-config --exists benchmark ;;
+    libzip-dev) pkg-config --exists libzip ;;
     catch2) pkg-config --exists catch2 ;;
     libopenblas-openmp-dev) true ;; # optional
     libfst-tools | graphviz) true ;; # their tests skip
@@ -126,7 +127,7 @@ build() {
 # The full build, with CUDA where nvcc is found. The tests and the linters share it. It has one GPU
 # architecture, the oldest, whose PTX serves any GPU; the wheel has them all.
 configure_release() {
-  need_build_packages "${test_packages[@]}" libbenchmark-dev
+  need_build_packages "${test_packages[@]}" libbenchmark-dev libzip-dev
   configure build-release -Dtests=enabled -Dbench=enabled -Dexamples=enabled -Dgpu_archs=75
 }
 

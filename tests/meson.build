@@ -17,6 +17,7 @@ test_harness = static_library(
   files(
     'core/entry_points.cpp',
     'fsa/builders/calls.cpp',
+    'fsa/align_case.cpp',
     'fsa/automata.cpp',
     'fsa/case.cpp',
     'fsa/check.cpp',
@@ -44,7 +45,9 @@ test_cases = static_library(
     'core/structs_test.cpp',
     'core/tensors_test.cpp',
     'core/values_test.cpp',
+    'fsa/align_test.cpp',
     'fsa/builders/builders_test.cpp',
+    'fsa/builders/lexicon_test.cpp',
     'fsa/builders/reader_test.cpp',
     'fsa/half_test.cpp',
     'fsa/known_test.cpp',

@@ -11,6 +11,7 @@ import torch
 import nativeops
 
 from . import report
+from .alignment import lexicon, noise, speech
 from .automata import MissingDataError, ctc, ctc_bfloat16, edge_list, staircase, wsj
 from .lstm import lstm
 from .measure import DisagreementError, Row, Workload, measure, sgemm_flops
@@ -34,6 +35,10 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "edge-list": lambda: edge_list(500, 32, 32, 100, target=100),
     "staircase": lambda: staircase(100, 16, target=100),
     "wsj": lambda: wsj(700, 128, target=500),
+    "twenty": lambda: speech(4, {"torchaudio": 20}),
+    "hour": lambda: speech(12, {"viterbi": 20}),
+    "noise": lambda: noise(70000, 30, 15500, target=3),
+    "lexicon": lambda: lexicon(500, 32, 40, 20),
 }
 
 
@@ -46,8 +51,8 @@ def _positive(text: str) -> int:
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="./run compare",
-        description="Times this library beside PyTorch, optax and RETURNN, and checks that their "
-        "results agree. Wants a quiet machine.",
+        description="Times this library beside PyTorch, torchaudio, optax and RETURNN, and checks "
+        "that their results agree. Wants a quiet machine.",
     )
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help=f"what to run (all): {', '.join(WORKLOADS)}")

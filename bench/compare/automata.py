@@ -23,6 +23,14 @@ class MissingDataError(Exception):
     """A workload needs files that are not there."""
 
 
+def data_file(name: str) -> Path:
+    """A file of the test data."""
+    path = Path(os.environ.get("NATIVEOPS_TEST_DATA", "")) / name
+    if not path.is_file():
+        raise MissingDataError(f"NATIVEOPS_TEST_DATA names no folder with {name}")
+    return path
+
+
 def _named(returned: tuple[Tensor, Tensor]) -> Results:
     return {"loss": returned[0].detach(), "gradient": returned[1]}
 
@@ -222,10 +230,7 @@ def wsj(frames: int, sequences: int, *, target: float) -> Workload:
     RETURNN would take half an hour, so it gets the first 50 frames of four sequences, and its time
     is scaled by edges and frames. The results are compared on that part.
     """
-    path = Path(os.environ.get("NATIVEOPS_TEST_DATA", "")) / "wsj" / "denominator.txt"
-    if not path.is_file():
-        raise MissingDataError("NATIVEOPS_TEST_DATA names no folder with wsj/denominator.txt")
-    graph = nativeops.read_fsa(path)
+    graph = nativeops.read_fsa(data_file("wsj/denominator.txt"))
     costs = _random_costs(frames, sequences, int(graph.edges[2].max()) + 1)
     part = costs[:50, :4].contiguous()
     single = _with_one_end_state(graph)

@@ -20,7 +20,8 @@ Times are medians of interleaved runs of the whole Python call; the ratio is the
 Ceiling: the least time over ours. For an LSTM that is its real frames' arithmetic at the rate of a
 large sgemm, and for an automaton one copy of its scores. Memory: the rise of resident memory in one
 call. Error against float64: for an LSTM the largest relative 2-norm over the output and gradients,
-and for an automaton the largest absolute error of the gradient. Pairs are ours / the peer's.
+for an automaton the largest absolute error of the gradient, and for an alignment its cost over the
+best. Pairs are ours / the peer's.
 On wsj, RETURNN runs 50 frames of 4 sequences, and its time is scaled by edges and frames."""
 
 
@@ -36,7 +37,9 @@ def machine() -> dict[str, Any]:
         "simd": build.simd,
         "blas": build.blas,
         "nativeops": build.version,
-        **{name: installed.get(name) for name in ("torch", "optax", "jax", "returnn")},
+        **{
+            name: installed.get(name) for name in ("torch", "torchaudio", "optax", "jax", "returnn")
+        },
     }
 
 
@@ -70,7 +73,7 @@ def _cells(row: Row) -> dict[str, str]:
         "ratio": _times(row.ratio),
         "target": _times(row.target) + ("" if row.met else " MISSED"),
     }
-    if row.ours.error is not None:
+    if row.ours.peak_bytes is not None:
         cells["ceiling"] = "-" if row.ceiling_share is None else f"{row.ceiling_share:.1%}"
         cells["memory, MiB"] = _pair(row.ours.peak_bytes, row.peer.peak_bytes, ".0f", 2**20)
         cells["error"] = _pair(row.ours.error, row.peer.error, ".0e")

@@ -95,6 +95,17 @@ def wsj(frames: int, batch: int) -> Contest:
     return Contest(step, None, 0)
 
 
+def alignment(frames: int, labels: int, length: int) -> Contest:
+    """One long recording. The path is checked against the CPU's."""
+    scores, targets = torch.randn(frames, 1, labels), torch.randint(1, labels, (1, length)).int()
+
+    def step(given: Tensor = scores) -> Tensor:
+        return nt.ctc_align(given, targets, kind="logits").labels
+
+    torch.testing.assert_close(step().cpu(), step(scores.cpu()))
+    return Contest(step, None, 0)
+
+
 def workloads(shrink: int) -> dict[str, tuple[Callable[[], Contest], str]]:
     """Each row's maker and target. The opt-in path comes last, since it may hang."""
     rows: dict[str, tuple[Callable[[], Contest], str]] = {}
@@ -105,6 +116,7 @@ def workloads(shrink: int) -> dict[str, tuple[Callable[[], Contest], str]]:
     shapes = {"chars": (500, 32, 32, 100), "bpe": (250, 16, 5000, 60), "long": (4000, 2, 32, 800)}
     for name, shape in shapes.items():
         rows[f"ctc {name}"] = partial(ctc, *small(*shape)), "3x"
+    rows["align noise"] = partial(alignment, *small(70000, 30 * shrink, 15500)), ""
     if "NATIVEOPS_TEST_DATA" in os.environ:
         rows["wsj"] = partial(wsj, *small(700, 128)), "20 ms"
     layers = {"chunked": ((50, 40, 1000, 500), "1x"), "ragged": ((300, 16, 512, 512), "2x")}

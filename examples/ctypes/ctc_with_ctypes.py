@@ -8,13 +8,14 @@ the installed library.
 import ctypes
 import itertools
 import math
+import re
 import sys
 from collections.abc import Sequence
 from ctypes import CFUNCTYPE, POINTER, byref, c_char_p, c_float, c_int32, c_int64, c_void_p
 from typing import Any
 
 FLOAT32, INT32, UINT8 = 1, 2, 3  # dtypes
-TENSOR, BUFFER, INT64 = 1, 2, 5  # types of argument
+TENSOR, BUFFER, INT64, FLOAT = 1, 2, 5, 7  # types of argument
 ELEMENTS: dict[int, Any] = {FLOAT32: c_float, INT32: c_int32, UINT8: ctypes.c_uint8}
 
 
@@ -60,9 +61,10 @@ class Argument(ctypes.Structure):
         *((name, c_int32) for name in ("type", "dtypes", "layout", "is_output", "is_optional")),
     )
 
-    def axes(self) -> list[tuple[int, str]]:
-        """The factor and the letter of each axis: [(1, "B"), (4, "H")] for "B, 4H"."""
-        return [(int(axis[:-1] or 1), axis[-1]) for axis in self.shape.decode().split(", ")]
+    def axes(self) -> list[tuple[int, str, int]]:
+        """Each axis as factor, letter and addend: "4H, L+1" has (4, "H", 0) and (1, "L", 1)."""
+        found = re.findall(r"(?=\w)(\d*)([A-Z]?)(\+\d+)?", self.shape.decode())
+        return [(int(factor or 1), letter, int(addend or 0)) for factor, letter, addend in found]
 
 
 def tensor(dtype: int, shape: Sequence[int], values: Sequence[float] = ()) -> Tensor:
@@ -100,7 +102,7 @@ class Library:
         """The outputs that every call has, and the `wanted` ones."""
         entry, arguments = self.entries[name]
         args = (c_int64 * (entry.struct_size // 8))(entry.struct_size)
-        extents: dict[str, int] = {}
+        extents = {"": 1}  # an axis without a letter is its factor alone
         outputs = {}
 
         def put(argument: Argument, value: Any) -> None:
@@ -109,8 +111,10 @@ class Library:
         for key in inputs.keys() & arguments.keys():
             argument, value = arguments[key], inputs[key]
             if argument.type == TENSOR:
-                for axis, (factor, letter) in enumerate(argument.axes()):
-                    extents[letter] = value.shape[axis] // factor
+                for axis, (factor, letter, addend) in enumerate(argument.axes()):
+                    extents[letter] = (value.shape[axis] - addend) // factor
+            elif argument.type == FLOAT:
+                value = c_float(value)
             elif argument.type != BUFFER:
                 choices = dict(c.split("=") for c in (argument.choices or b"").decode().split())
                 integer = c_int64 if argument.type == INT64 else c_int32
@@ -119,8 +123,8 @@ class Library:
         written = {key: argument for key, argument in arguments.items() if argument.is_output}
         for key, argument in written.items():
             if argument.type == TENSOR and (key in wanted or not argument.is_optional):
-                dtype = FLOAT32 if argument.dtypes >> FLOAT32 & 1 else INT32
-                outputs[key] = tensor(dtype, [n * extents[x] for n, x in argument.axes()])
+                dtype = next(each for each in ELEMENTS if argument.dtypes >> each & 1)
+                outputs[key] = tensor(dtype, [n * extents[x] + k for n, x, k in argument.axes()])
                 put(argument, outputs[key])
 
         sizes = Sizes()

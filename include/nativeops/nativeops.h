@@ -433,6 +433,37 @@ NOPS_API nops_status nops_viterbi_sizes(const nops_context* context, const nops_
                                         nops_sizes* sizes);
 NOPS_API nops_status nops_viterbi(nops_context* context, const nops_viterbi_args* args);
 
+/* The cheapest CTC path, exactly, straight from the targets. Of equally cheap paths it is the one
+ * that is furthest along. For a sequence whose status is not OK, the outputs are as in padding.
+ *
+ * A gap lets speech pass that the target lacks. Gap i is the blank before position i, and gap L the
+ * last blank. In an open one a frame costs at most its cheapest label's cost plus gap_penalty. */
+typedef struct nops_ctc_align_args {
+  uint64_t struct_size;
+  int32_t kind;
+  int32_t blank;
+  float gap_penalty; /* at least 0 */
+  int32_t reserved;
+  nops_tensor scores;      /* (T, B, D) */
+  nops_tensor lengths;     /* (B) int32 in 0..T; T when absent */
+  nops_tensor targets;     /* (B, L) int32 in 0..D-1, never blank; ignored past target_lens */
+  nops_tensor target_lens; /* (B) int32 in 0..L; L when absent */
+  nops_tensor gaps;        /* (B, L+1) of any dtype, optional: non-zero for an open gap */
+  nops_tensor labels;      /* out (T, B) int32, optional: the blank in a gap; -1 in padding */
+  nops_tensor positions;   /* out (T, B) int32, optional: in the target; -1 on a blank too */
+  nops_tensor frame_costs; /* out (T, B), optional: 0 in padding */
+  nops_tensor in_gap;      /* out (T, B) uint8, optional: 1 where the gap beat the blank */
+  nops_tensor spans;       /* out (B, L, 2) int32, optional: first frame, last + 1; -1 in padding */
+  nops_tensor cost;        /* out (B), as full_sum's loss */
+  nops_tensor status;      /* out (B) int32, optional */
+  nops_tensor scratch;
+  void* stream;
+} nops_ctc_align_args;
+
+NOPS_API nops_status nops_ctc_align_sizes(const nops_context* context,
+                                          const nops_ctc_align_args* args, nops_sizes* sizes);
+NOPS_API nops_status nops_ctc_align(nops_context* context, const nops_ctc_align_args* args);
+
 /* d_scores = unscaled d_loss, in one pass: for a gradient that was computed before d_loss was
  * known. Zero times anything is zero. In place, sequences whose d_loss is 1 are not touched. */
 typedef struct nops_scale_gradient_args {
@@ -517,16 +548,59 @@ typedef struct nops_join_fsas_args {
 NOPS_API nops_status nops_join_fsas_count(const nops_join_fsas_args* args, nops_fsa_counts* counts);
 NOPS_API nops_status nops_join_fsas(const nops_join_fsas_args* args);
 
-/* Reads one automaton from OpenFst text: lines `from to input output [weight]`, and
- * `state [weight]` for final states. State numbers and edge order are kept. */
+/* The next two builders can give output labels. Counting stores their number, O, in *output_count.
+ * `output_labels` then gets a column for each, in the order in which a path gives them: its place,
+ * and the label, which is never 0. The place is an edge's index, or -1 - s for the final state s.
+ * Both fields are optional. */
+
+/* HMMs with alternatives. A sequence is a row of slots, such as words, and a reading takes one
+ * alternative from each. The automaton has the paths of nops_hmm_fsa for all readings, with their
+ * alternatives' costs. One alternative of a slot may have no labels, which makes the slot optional.
+ * has_finals is set only if some sequence has slots, all of them optional. */
+typedef struct nops_lexicon_fsa_args {
+  uint64_t struct_size;
+  float loop;
+  float forward;
+  nops_tensor slot_counts;         /* (B) int32: each sequence's slots, S in all */
+  nops_tensor alternative_counts;  /* (S) int32: each slot's alternatives, A in all */
+  nops_tensor label_counts;        /* (A) int32: each alternative's labels, N in all */
+  nops_tensor labels;              /* (N) int32 */
+  nops_tensor costs;               /* (A), zero when absent */
+  nops_tensor alternative_outputs; /* (A) int32, optional: the output label of its first edge */
+  nops_fsa_arrays out;
+  nops_tensor output_labels; /* out (2, O) int32 */
+  int64_t* output_count;
+} nops_lexicon_fsa_args;
+
+NOPS_API nops_status nops_lexicon_fsa_count(const nops_lexicon_fsa_args* args,
+                                            nops_fsa_counts* counts);
+NOPS_API nops_status nops_lexicon_fsa(const nops_lexicon_fsa_args* args);
+
+enum {
+  NOPS_FORMAT_OPENFST = 0, /* lines `from to input output [weight]`, and `state [weight]` */
+  NOPS_FORMAT_K2 = 1       /* `from to label [score]` or `from to label output score`; -1 ends */
+};
+enum {
+  NOPS_EPSILONS_REFUSE = 0,
+  NOPS_EPSILONS_SUM = 1, /* removed so that full_sum stays the same. Gives no output labels */
+  NOPS_EPSILONS_BEST = 2 /* removed so that viterbi, and its path's output labels, stay the same */
+};
+
+/* Reads one automaton from text. State numbers are kept; without epsilons, so is the edges' order.
+ */
 typedef struct nops_read_fsa_args {
   uint64_t struct_size;
-  int32_t acceptor;         /* non-zero: edge lines are `from to label [weight]` */
-  int32_t has_label_offset; /* without it the offset is 1, since OpenFst's 0 is epsilon */
-  int32_t label_offset;     /* label = input - label_offset */
+  int32_t acceptor; /* non-zero: OpenFst's edge lines are `from to label [weight]` */
+  int32_t
+      has_label_offset; /* without it the offset is 1, since OpenFst's 0 is epsilon; k2's is 0 */
+  int32_t label_offset; /* label = input - label_offset */
   int32_t reserved;
   nops_tensor text; /* the file's content, from nops_bytes; any alignment */
   nops_fsa_arrays out;
+  int32_t format;            /* NOPS_FORMAT_* */
+  int32_t epsilons;          /* NOPS_EPSILONS_* */
+  nops_tensor output_labels; /* out (2, O) int32 */
+  int64_t* output_count;
 } nops_read_fsa_args;
 
 NOPS_API nops_status nops_read_fsa_count(const nops_read_fsa_args* args, nops_fsa_counts* counts);
@@ -554,7 +628,8 @@ enum {
   NOPS_ARGUMENT_FLAG = 3,   /* an int32_t that is zero or not */
   NOPS_ARGUMENT_INT32 = 4,
   NOPS_ARGUMENT_INT64 = 5,
-  NOPS_ARGUMENT_STREAM = 6 /* a void* */
+  NOPS_ARGUMENT_STREAM = 6, /* a void* */
+  NOPS_ARGUMENT_FLOAT = 7
 };
 enum {
   NOPS_LAYOUT_STRIDED = 0,
@@ -565,8 +640,8 @@ enum {
 /* A field that an entry point uses. Strings that do not apply are null. */
 typedef struct nops_argument {
   const char* name; /* "scores", or "fsa.buffer" for a nested field */
-  /* A tensor's axes, such as "T, B, 4H": capital letters with an optional factor. For a buffer, the
-   * field of nops_sizes that has its size. For an integer, the letter that it gives a value. */
+  /* A tensor's axes, each of the form "T", "4H", "L+1" or "2". For a buffer, the field of
+   * nops_sizes that has its size. For an integer, the letter that it gives a value. */
   const char* shape;
   const char* gradient_of; /* the forward call's input or output that this is the gradient of */
   const char* choices;     /* an option's named values, such as "gifo=0 ifgo=1" */

@@ -64,6 +64,16 @@ struct FsaParams {
 
   Matrix<int32_t> path_labels, path_edges;
 
+  // ctc_align's own.
+  AnyFrames gaps;  // (B, L + 1)
+  float gap_penalty = 0;
+  Matrix<int32_t> path_positions, span_starts, span_ends;
+  Matrix<float> frame_costs;
+  Matrix<uint8_t> in_gap;
+
+  [[nodiscard]] bool is_ctc_align() const {
+    return form == GraphForm::kCtc && semiring == Semiring::kBest;
+  }
   NOPS_HOST_DEVICE bool shares_automaton() const { return bounds.sequences == 1 && sequences > 1; }
   // Whether a second sweep is needed, and with it stored or recomputed state vectors.
   NOPS_HOST_DEVICE bool sweeps_twice() const {

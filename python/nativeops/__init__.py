@@ -13,6 +13,7 @@ from nativeops._debug.dump import load_dump, replay_baum_welch, save_dump
 from nativeops._debug.info import BuildInfo, build_info
 from nativeops._debug.record import Recording, record, record_if_the_environment_asks
 from nativeops._debug.replay import ReplayedCall, replay
+from nativeops._ops.alignment import CtcAlignResult, WordSpan, align_words, ctc_align
 from nativeops._ops.automata import (
     BaumWelchResult,
     FullSumResult,
@@ -24,7 +25,15 @@ from nativeops._ops.automata import (
     full_sum,
     viterbi,
 )
-from nativeops._ops.builders import batch_fsas, ctc_fsa, hmm_fsa, read_fsa, staircase_fsa
+from nativeops._ops.builders import (
+    batch_fsas,
+    ctc_fsa,
+    hmm_fsa,
+    lexicon_fsa,
+    parse_fsa,
+    read_fsa,
+    staircase_fsa,
+)
 from nativeops._ops.fsa import Fsa
 from nativeops._ops.lstm import (
     LstmGradients,
@@ -41,6 +50,7 @@ __version__ = VERSION
 __all__ = [
     "BaumWelchResult",
     "BuildInfo",
+    "CtcAlignResult",
     "DeviceError",
     "Fsa",
     "FullSumResult",
@@ -52,9 +62,12 @@ __all__ = [
     "ReplayedCall",
     "Status",
     "ViterbiResult",
+    "WordSpan",
+    "align_words",
     "batch_fsas",
     "build_info",
     "checked",
+    "ctc_align",
     "ctc_fsa",
     "ctc_loss",
     "fast_baum_welch",
@@ -62,11 +75,13 @@ __all__ = [
     "full_sum",
     "get_num_threads",
     "hmm_fsa",
+    "lexicon_fsa",
     "load_dump",
     "lstm2",
     "lstm_generic",
     "lstm_lowmem",
     "pack_lstm_weights",
+    "parse_fsa",
     "read_fsa",
     "record",
     "release_scratch",

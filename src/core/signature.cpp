@@ -132,8 +132,9 @@ void Signature::check_shape(const Argument& argument) {
     int64_t expected = factor_of(axis);
     if (is_named(axis)) {
       int64_t& bound = extents_[axis.symbol - 'A'];
-      if (bound < 0 && extent % expected == 0) bound = extent / expected;
-      expected *= bound;
+      if (bound < 0 && extent % expected == 0) bound = extent / expected - axis.extra;
+      if (bound < 0) refuse_shape(argument);
+      expected = expected * bound + axis.extra;
     }
     if (extent != expected) refuse_shape(argument);
   }
@@ -151,6 +152,7 @@ void Signature::refuse_shape(const Argument& argument) const {
     const Shape::Axis axis = argument.shape.axes[i];
     expected[i] = factor_of(axis) * (is_named(axis) ? extents_[axis.symbol - 'A'] : 1);
     known = known && expected[i] >= 0 && axis.symbol != '?';
+    expected[i] += axis.extra;
   }
   refuse(NOPS_ERROR_SHAPE, argument, "has shape ", tuple_text(given.shape, given.rank),
          ", expected (", argument.shape.text, ")",

@@ -11,11 +11,12 @@
 
 namespace nops {
 
-// A symbolic shape such as "T, B, 4H" or "4, E". Symbols are capital letters; "?" is any extent.
+// A symbolic shape such as "T, 4H, L+1, 2". Symbols are capital letters; "?" is any extent.
 struct Shape {
   struct Axis {
     int32_t factor = 0;
     char symbol = 0;
+    int32_t extra = 0;
   };
   const char* text;
   std::array<Axis, 4> axes{};
@@ -26,8 +27,9 @@ struct Shape {
       if (*c == ',') {
         ++rank;
       } else if (*c >= '0' && *c <= '9') {
-        axes[rank - 1].factor = *c - '0';
-      } else if (*c != ' ') {
+        Axis& axis = axes[rank - 1];
+        (axis.symbol == 0 ? axis.factor : axis.extra) = *c - '0';
+      } else if (*c != ' ' && *c != '+') {
         axes[rank - 1].symbol = *c;
       }
     }

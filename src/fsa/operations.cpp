@@ -34,6 +34,9 @@ constexpr std::span<const Argument> table_of(const nops_fast_baum_welch_args& /*
 constexpr std::span<const Argument> table_of(const nops_viterbi_args& /*args*/) {
   return signatures::kViterbi.tensors;
 }
+constexpr std::span<const Argument> table_of(const nops_ctc_align_args& /*args*/) {
+  return signatures::kCtcAlign.tensors;
+}
 
 template <class Args>
 Common read_scores(FsaParams& params, const Args& args) {
@@ -74,9 +77,9 @@ Common read(FsaParams& params, const nops_full_sum_args& args) {
   return read_scores(params, args);
 }
 
-Common read(FsaParams& params, const nops_ctc_loss_args& args) {
+template <class Args>
+Common read_targets(FsaParams& params, const Args& args) {
   params.form = GraphForm::kCtc;
-  read_loss(params, args);
   if (args.blank < 0 || args.blank >= params.labels) {
     fail(NOPS_ERROR_INDEX, "blank is ", args.blank, ", but scores has D = ", params.labels,
          " labels");
@@ -89,10 +92,32 @@ Common read(FsaParams& params, const nops_ctc_loss_args& args) {
   params.targets = as_matrix<const int32_t>(args.targets);
   params.target_lens = as_vector<const int32_t>(args.target_lens);
   params.blank = args.blank;
-  params.label_loop = args.no_label_loop == 0;
   Common common = read_scores(params, args);
   common.target_lens = args.target_lens;
   return common;
+}
+
+Common read(FsaParams& params, const nops_ctc_loss_args& args) {
+  read_loss(params, args);
+  params.label_loop = args.no_label_loop == 0;
+  return read_targets(params, args);
+}
+
+Common read(FsaParams& params, const nops_ctc_align_args& args) {
+  if (!(args.gap_penalty >= 0)) {
+    fail(NOPS_ERROR_VALUE, "gap_penalty is ", args.gap_penalty, ", expected at least 0");
+  }
+  params.semiring = Semiring::kBest;
+  params.gaps = as_any_frames(args.gaps);
+  params.gap_penalty = args.gap_penalty;
+  params.loss = as_vector<float>(args.cost);
+  params.path_labels = as_matrix<int32_t>(args.labels);
+  params.path_positions = as_matrix<int32_t>(args.positions);
+  params.frame_costs = as_matrix<float>(args.frame_costs);
+  params.in_gap = as_matrix<uint8_t>(args.in_gap);
+  params.span_starts = params.span_ends = as_matrix<int32_t>(args.spans);
+  if (args.spans.data != nullptr) params.span_ends.data += args.spans.strides[2];
+  return read_targets(params, args);
 }
 
 Common read(FsaParams& params, const nops_fast_baum_welch_args& args) {
@@ -252,9 +277,11 @@ template nops_sizes fsa_op_sizes(const nops_context*, nops_full_sum_args&, bool)
 template nops_sizes fsa_op_sizes(const nops_context*, nops_ctc_loss_args&, bool);
 template nops_sizes fsa_op_sizes(const nops_context*, nops_fast_baum_welch_args&, bool);
 template nops_sizes fsa_op_sizes(const nops_context*, nops_viterbi_args&, bool);
+template nops_sizes fsa_op_sizes(const nops_context*, nops_ctc_align_args&, bool);
 template void fsa_op_run(nops_context&, nops_full_sum_args&, bool);
 template void fsa_op_run(nops_context&, nops_ctc_loss_args&, bool);
 template void fsa_op_run(nops_context&, nops_fast_baum_welch_args&, bool);
 template void fsa_op_run(nops_context&, nops_viterbi_args&, bool);
+template void fsa_op_run(nops_context&, nops_ctc_align_args&, bool);
 
 }  // namespace nops

@@ -1,5 +1,5 @@
 // The automaton operations' entry points: validation, then the backend. Args is the argument struct
-// of full_sum, ctc_loss, fast_baum_welch or viterbi, and `args` the library's own copy.
+// of full_sum, ctc_loss, fast_baum_welch, viterbi or ctc_align, and `args` the library's own copy.
 #pragma once
 
 #include "nativeops/nativeops.h"

@@ -82,6 +82,27 @@ inline constexpr Option kViterbiOptions[] = {NOPS_KIND, NOPS_BOUNDS, NOPS_STREAM
 inline constexpr Tables kViterbi = {kViterbiTensors, kViterbiOptions};
 #undef F
 
+#define F(field) NOPS_FIELD(nops_ctc_align_args, field)
+inline constexpr Argument kCtcAlignTensors[] = {
+    {F(scores),      kAnyFloat, "T, B, D", {kIn},          kDenseRows, kScores},
+    {F(lengths),     kInt,      "B",       {kOptionalIn}},
+    {F(targets),     kInt,      "B, L",    {kIn}},
+    {F(target_lens), kInt,      "B",       {kOptionalIn}},
+    {F(gaps),        kAnyDtype, "B, L+1",  {kOptionalIn}},
+    {F(labels),      kInt,      "T, B",    {kOptionalOut}},
+    {F(positions),   kInt,      "T, B",    {kOptionalOut}},
+    {F(frame_costs), kFloat,    "T, B",    {kOptionalOut}},
+    {F(in_gap),      kByte,     "T, B",    {kOptionalOut}},
+    {F(spans),       kInt,      "B, L, 2", {kOptionalOut}},
+    {F(cost),        kFloat,    "B",       {kOut},         kStrided, kCosts},
+    {F(status),      kInt,      "B",       {kOptionalOut}},
+    {F(scratch),     kByte,     "?",       {kOptionalOut}, kBuffer},
+};
+inline constexpr Option kCtcAlignOptions[] = {
+    NOPS_KIND, {F(blank), NOPS_ARGUMENT_INT32}, {F(gap_penalty), NOPS_ARGUMENT_FLOAT}, NOPS_STREAM};
+inline constexpr Tables kCtcAlign = {kCtcAlignTensors, kCtcAlignOptions};
+#undef F
+
 #define F(field) NOPS_FIELD(nops_scale_gradient_args, field)
 inline constexpr Argument kScaleTensors[] = {
     {F(unscaled), kFloat, "T, B, D", {kIn},  kDenseRows},

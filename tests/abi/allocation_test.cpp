@@ -149,6 +149,18 @@ TEST_CASE("allocation: a refusal for size, and huge state numbers, allocate noth
           const Automata read = built(read_fsa("2147483647 7 1 1\n7 2147483646 1 1\n2147483646"));
           prepare(built(join_fsas({read, read})));
         }) < 100000);
+  std::string chain;  // each state gets the loops of all that follow it
+  for (int32_t s = 0; s < 50000; ++s) {
+    const std::string from = std::to_string(s) + " ";
+    chain += from + std::to_string(s + 1) + " 0 0\n" + from + from + "1 1\n";
+  }
+  Call call = read_fsa(chain + "50000\n");
+  auto args = *call.args<nops_read_fsa_args>();
+  args.epsilons = NOPS_EPSILONS_SUM;
+  CHECK(largest([&] {
+          nops_fsa_counts counts{};
+          expect_error(nops_read_fsa_count(&args, &counts), NOPS_ERROR_TOO_LARGE, {"edges"});
+        }) < 10'000'000);
 }
 
 TEST_CASE("allocation: use on the CPU loads no CUDA library") {

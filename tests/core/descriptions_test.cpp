@@ -29,9 +29,12 @@ void expect_shape(const nops_argument& described, const nops_tensor& tensor,
   std::istringstream axes(described.shape);
   int32_t rank = 0;
   for (std::string axis; std::getline(axes >> std::ws, axis, ','); ++rank) {
-    const int64_t factor = axis.size() == 1 ? 1 : std::stoll(axis);
-    const int64_t extent = extents.emplace(axis.back(), tensor.shape[rank] / factor).first->second;
-    CHECK(tensor.shape[rank] == factor * extent);
+    const size_t letter = axis.find_first_not_of("0123456789");
+    const int64_t factor = letter == 0 ? 1 : std::stoll(axis);
+    const int64_t product = tensor.shape[rank] - (axis.ends_with("+1") ? 1 : 0);
+    const int64_t extent =
+        letter == axis.npos ? 1 : extents.emplace(axis[letter], product / factor).first->second;
+    CHECK(product == factor * extent);
   }
   CHECK(rank == tensor.rank);
 }

@@ -1,5 +1,6 @@
 #include "tests/core/entry_points.h"
 
+#include "tests/fsa/align_case.h"
 #include "tests/fsa/builders/calls.h"
 #include "tests/lstm/case.h"
 
@@ -77,6 +78,10 @@ void add_host_only(std::vector<EntryPoint>& list, const FsaCase& fsa) {
   list.push_back({kBuilder, 4, [=](const Setup& setup) {
                     return hmm_fsa(fsa.targets, fsa.target_lens, {1, 2, 3, true}, setup);
                   }});
+  list.push_back({kBuilder, 2, [](const Setup& setup) {
+                    const Slot word = {{{1, 2}, 0.5, 7}, {{3}, 0, 8}};
+                    return lexicon_fsa({{word, {{{}}, {{4}}}}, {word}}, 1, 2, setup);
+                  }});
   list.push_back({kBuilder, 0, [=](const Setup& setup) {
                     return join_fsas({fsa.automata, fsa.automata.only(0)}, setup);
                   }});
@@ -93,6 +98,9 @@ std::vector<EntryPoint> entry_points(const Backend& backend, int32_t scale) {
   list.push_back({kOperation, 0, [=](const Setup& setup) {
                     return scale_gradient(backend, fsa.scores, fsa.d_loss, setup);
                   }});
+  const AlignCase align = {fsa, filled({3 * scale, 2 * scale + 1}, 1, NOPS_UINT8)};
+  list.push_back(
+      {kOperation, 4, [=](const Setup& setup) { return ctc_align(backend, align, setup); }});
   if (backend.on_cpu()) add_host_only(list, fsa);
   fsa.automata = fsa.automata.only(0);
   fsa.weights = fsa.automata.weights();

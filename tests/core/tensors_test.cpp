@@ -62,7 +62,7 @@ TEST_CASE("api: null data, and absent arguments that are required", "[api]") {
 TEST_CASE("api: a wrong dtype or reserved word", "[api]") {
   for_each_argument([](const Spoiler& spoiler) {
     for (const int32_t dtype : {1, 2, 3, 99, -1}) {
-      const bool is_mask = spoiler.is_one_of({"mask", "float_idx"});
+      const bool is_mask = spoiler.is_one_of({"mask", "float_idx", "gaps"});
       if (dtype == spoiler.tensor().dtype || (is_mask && dtype >= 1 && dtype <= 3)) continue;
       spoiler.refused(NOPS_ERROR_DTYPE, [=](nops_tensor& tensor) { tensor.dtype = dtype; },
                       {"dtype"});
@@ -79,11 +79,12 @@ TEST_CASE("api: a wrong rank or shape", "[api]") {
       spoiler.refused(NOPS_ERROR_SHAPE, [=](nops_tensor& tensor) { tensor.rank = wrong; });
     }
     // These set the sizes that the others are held against.
-    const bool sets_sizes = spoiler.argument.is_buffer() ||
-                            (!spoiler.argument.is_written() &&
-                             spoiler.is_one_of({"z", "x", "w", "w_in", "y", "scores", "am_scores",
-                                                "targets", "labels", "edges", "start_end_states",
-                                                "final_states", "seq_lens", "text", "unscaled"}));
+    const bool sets_sizes =
+        spoiler.argument.is_buffer() ||
+        (!spoiler.argument.is_written() &&
+         spoiler.is_one_of({"z", "x", "w", "w_in", "y", "scores", "am_scores", "targets", "labels",
+                            "edges", "start_end_states", "final_states", "seq_lens", "text",
+                            "unscaled", "slot_counts", "alternative_counts", "label_counts"}));
     for (int32_t axis = 0; axis < rank; ++axis) {
       spoiler.refused(NOPS_ERROR_SHAPE, [=](nops_tensor& tensor) { tensor.shape[axis] = -1; });
       if (sets_sizes || (spoiler.is_one_of({"y"}) && axis == 2)) continue;
@@ -139,8 +140,10 @@ TEST_CASE("api: an output that overlaps itself or any other argument", "[api]") 
           other.name == "text" || in_place) {
         continue;
       }
-      spoiler.refused(NOPS_ERROR_OVERLAP,
-                      [&](nops_tensor& tensor) { tensor.data = other.tensor->data; }, {other.name});
+      auto* data = static_cast<char*>(other.tensor->data);
+      data -= reinterpret_cast<uintptr_t>(data) % 4;  // bytes may lie anywhere
+      spoiler.refused(NOPS_ERROR_OVERLAP, [&](nops_tensor& tensor) { tensor.data = data; },
+                      {other.name});
     }
   });
 }

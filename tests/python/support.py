@@ -61,6 +61,27 @@ def ctc_inputs(rng, frames=9, batch=3, labels=5, length=3):
     return normal(rng, frames, batch, labels), targets, lengths, np.full(batch, length, np.int32)
 
 
+# The words of aligned-digits.npz that a transcript has, whether gaps are open, the alignment's
+# cost, and how many words then reach over 150 ms outside their recordings.
+_HOLES, _MIDDLE = np.flatnonzero(np.arange(438) % 10 != 3), np.arange(40, 398)
+SPEECH_CASES = [
+    (np.arange(438), False, 2266.9935, 3),
+    (_HOLES, False, 3286.6835, 23),
+    (_HOLES, True, 2272.3907, 5),
+    (_MIDDLE, False, 4160.4723, 42),
+    (_MIDDLE, True, 2353.6917, 8),
+]
+
+
+def speech_targets(speech, kept):
+    """Some words' labels, those joined by the separator, and the gaps around the words."""
+    label_of = speech["vocabulary"].tolist().index
+    words = speech["words"][kept]
+    between = np.array([letter == "|" for letter in "|".join(words)])
+    gaps = np.append(between, True) | np.append(True, between)
+    return [list(map(label_of, word)) for word in words], list(map(label_of, "|".join(words))), gaps
+
+
 def call_everything(rng):
     """Makes one call to each entry point, and gives their names in order."""
     z, w = lstm_inputs(rng)
@@ -74,7 +95,8 @@ def call_everything(rng):
     nativeops.ctc_loss(scores, targets, lengths, target_lens, kind="log_prob", posteriors=True)
     nativeops.fast_baum_welch_staircase(scores, [5, 4, 2], with_loop=True)
     nativeops.viterbi(scores, fsa, lengths, kind="cost")
+    nativeops.ctc_align(scores, targets, lengths, kind="cost", gaps=np.eye(3, 4), gap_penalty=0.3)
     return [
         *("lstm_forward", "lstm_backward", "full_sum", "full_sum_gradient"),
-        *("ctc_loss", "ctc_loss_gradient", "fast_baum_welch", "viterbi"),
+        *("ctc_loss", "ctc_loss_gradient", "fast_baum_welch", "viterbi", "ctc_align"),
     ]

@@ -8,7 +8,15 @@ import numpy as np
 import pytest
 
 import nativeops
-from support import ROOT, call_everything, ctc_inputs, lstm_inputs, python
+from support import (
+    ROOT,
+    SPEECH_CASES,
+    call_everything,
+    ctc_inputs,
+    lstm_inputs,
+    python,
+    speech_targets,
+)
 
 
 @pytest.fixture(scope="module")
@@ -45,9 +53,20 @@ def test_a_cpu_recording_replays_on_cuda(emulated, tmp_path, rng):
         unrecorded.backward()
     arguments = ("-m", "nativeops", "replay", tmp_path, "--backend", "cuda")
     text = python(*arguments, env=emulated, returncode=1).stdout
-    assert text.endswith("agrees: 11, fails again: 1, unreadable: 1\n")
+    assert text.endswith("agrees: 12, fails again: 1, unreadable: 1\n")
     assert "scores[1, 2, 3]" in text
     assert "runs only on cpu" in text
+
+
+def test_alignments_of_real_speech_are_the_cpus(emulated, tmp_path, test_data):
+    speech = np.load(test_data / "aligned-digits.npz")
+    with nativeops.record(tmp_path):
+        for kept, is_open, *_ in SPEECH_CASES:
+            _, target, gaps = speech_targets(speech, kept)
+            scores = speech["log_probs"][:, None]
+            nativeops.ctc_align(scores, [target], kind="log_prob", gaps=gaps[None] * is_open)
+    arguments = ("-m", "nativeops", "replay", tmp_path, "--backend", "cuda", "--tolerance", "1e-7")
+    assert python(*arguments, env=emulated).stdout.endswith("agrees: 5\n")
 
 
 RECORD_ON_CUDA = """

@@ -45,27 +45,39 @@ def loss(fsa, frames=1):
     return nativeops.full_sum(np.zeros((frames, 1, 3)), fsa, kind="cost").loss[0]
 
 
-@needs_openfst
+def advised_options(read, text, **options):
+    """Each `name="value"` in the message that refuses a text."""
+    with pytest.raises(ValueError, match='="') as refusal:
+        read(text, **options)
+    return [{name: value} for name, value in re.findall(r'(\w+)="(\w+)"', str(refusal.value))]
+
+
 @pytest.mark.parametrize(
-    ("text", "acceptor", "expected"),
+    ("text", "acceptor", "total", "best"),
     [
-        ("0 1 0 1\n1 2 1 0\n2\n", False, 0),  # an epsilon with an output label
-        (ROUTES, False, 0),
-        ("0 1 0 1\n0 1 0 1\n1 2 1 2\n2\n", True, 3 - math.log(2)),
-        ("0 0 0 0 0.000100005\n0 1 1 1 9.21034037\n1\n", False, 0),  # one that converges slowly
-        ("0 0 0 0 0.693147\n0 1 1 1\n1\n", False, -math.log(2)),  # a cycle of epsilons
+        ("0 1 0 1\n1 2 1 0\n2\n", False, 0, 0),  # an epsilon with an output label
+        (ROUTES, False, 0, 0.693147),
+        ("0 1 0 1\n0 1 0 1\n1 2 1 2\n2\n", True, 3 - math.log(2), 3),
     ],
 )
-def test_removing_epsilons_keeps_the_sum(read, advice, text, acceptor, expected):
-    removed = shell(advice(text, acceptor=acceptor), text)
-    assert loss(read(removed, acceptor=acceptor)) == pytest.approx(expected, abs=1e-5)
+def test_removing_epsilons_keeps_the_sum_or_the_best_path(read, text, acceptor, total, best):
+    for_sum, for_best = advised_options(read, text, acceptor=acceptor)
+    assert loss(read(text, acceptor=acceptor, **for_sum)) == pytest.approx(total, abs=1e-5)
+    fsa = read(text, acceptor=acceptor, **for_best)
+    assert nativeops.viterbi(np.zeros((1, 1, 1)), fsa, kind="cost").cost == pytest.approx([best])
 
 
 @needs_openfst
-def test_removing_epsilons_for_viterbi_keeps_the_best_path(read, advice):
-    fsa = read(shell(advice(ROUTES).replace("--arc_type=log64", ""), ROUTES))
-    cost = nativeops.viterbi(np.zeros((1, 1, 1)), fsa, kind="cost").cost
-    assert cost == pytest.approx([0.693147])
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("0 0 0 0 0.000100005\n0 1 1 1 9.21034037\n1\n", 0),  # one that converges slowly
+        ("0 0 0 5 0.693147\n0 1 1 1\n1\n", -math.log(2)),
+    ],
+)
+def test_a_cycle_of_epsilons(read, advice, text, expected):
+    removed = shell(advice(text, epsilons="sum"), text)
+    assert loss(read(removed)) == pytest.approx(expected, abs=1e-5)
 
 
 @needs_openfst
@@ -81,14 +93,13 @@ def test_symbols_and_binary_files(read, advice, tmp_path, acceptor):
         assert (fsa.edges[2].tolist(), loss(fsa)) == ([1], 0.5)
 
 
-@needs_openfst
 @pytest.mark.parametrize("acceptor", [False, True])
 @pytest.mark.parametrize(
     "text", ["0 1 1 -0.25\n1 2 -1 0\n2\n", "0 1 0 7 -1\r\n1 2 -1 -1 0.75\r\n2\r\n"]
 )
-def test_k2_text(read, advice, text, acceptor):
-    converted = shell(advice(text, acceptor=acceptor), text)
-    fsa = read(shell(advice(converted, acceptor=True), converted), acceptor=True)
+def test_k2_text(read, text, acceptor):
+    (options,) = advised_options(read, text, acceptor=acceptor)
+    fsa = read(text, acceptor=acceptor, **options)
     assert fsa.edges[2].tolist() == [int(text.split()[2])]
     assert loss(fsa) == pytest.approx(0.25)
 

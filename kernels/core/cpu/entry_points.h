@@ -17,6 +17,7 @@ void lstm_span_gradients(const LstmParams& p, const LstmWork& work, Range visits
 void gemm(const Product& product);
 void fsa_sum(const FsaParams& p, const FsaWork& work, const FsaWorker& worker, const Team& team);
 void viterbi(const FsaParams& p, const FsaWork& work, const FsaWorker& worker, const Team& team);
+void ctc_align(const FsaParams& p, const AlignWorker& worker, int64_t sequence);
 
 }  // namespace nops::cpu::NOPS_SIMD
 HWY_AFTER_NAMESPACE();

@@ -1,6 +1,7 @@
 // The kernels of one SIMD path. Those that take a Team are called by each of its threads.
 #pragma once
 
+#include "kernels/fsa/cpu/align_work.h"
 #include "kernels/fsa/cpu/work.h"
 #include "kernels/lstm/cpu/work.h"
 
@@ -14,6 +15,7 @@ struct KernelTable {
   void (*gemm)(const Product&);
   void (*fsa_sum)(const FsaParams&, const FsaWork&, const FsaWorker&, const Team&);
   void (*viterbi)(const FsaParams&, const FsaWork&, const FsaWorker&, const Team&);
+  void (*ctc_align)(const FsaParams&, const AlignWorker&, int64_t sequence);
 };
 
 // A build defines those of its architecture.

@@ -45,7 +45,7 @@ class Call:
     entry: Entry
     place: Place
     tensors: dict[str, Any]
-    options: Mapping[str, int]
+    options: Mapping[str, float]
     fsa: Prepared | None
     max_scratch_bytes: int | None
     sources: Mapping[str, Any]
@@ -67,13 +67,13 @@ def is_recording() -> bool:
 
 def arguments_for(
     entry: Entry, place: Place, values: Mapping[str, Any]
-) -> tuple[dict[str, Any], dict[str, int]]:
+) -> tuple[dict[str, Any], dict[str, float]]:
     """The input tensors and the options as C takes them.
 
     Values that the entry point has no use for are left out, so one mapping serves backward too.
     """
     tensors: dict[str, Any] = {}
-    options: dict[str, int] = {}
+    options: dict[str, float] = {}
     inputs = entry.inputs
     for name, value in values.items():
         if name not in inputs:
@@ -86,6 +86,8 @@ def arguments_for(
             options[name] = convert.choice(name, value, argument.choices)
         elif argument.holds == "flag":
             options[name] = convert.flag(name, value)
+        elif argument.holds == "real":
+            options[name] = convert.real(name, value)
         else:
             options[name] = value if type(value) is int else convert.integer(name, value)
     return tensors, options
@@ -122,7 +124,7 @@ def execute(
     entry: Entry,
     place: Place,
     tensors: dict[str, Any],
-    options: Mapping[str, int],
+    options: Mapping[str, float],
     fsa: Prepared | None = None,
     max_scratch_bytes: int | None = None,
     checking: bool | None = None,
@@ -165,7 +167,7 @@ def run(
     entry: Entry,
     place: Place,
     tensors: dict[str, Any],
-    options: Mapping[str, int],
+    options: Mapping[str, float],
     fsa: Prepared | None = None,
     max_scratch_bytes: int | None = None,
     sources: Mapping[str, Any] | None = None,

@@ -18,14 +18,16 @@ def _until_null(item_at: Callable[[int], Any], first: int = 0) -> Iterator[Any]:
 
 
 DTYPES = {text_of(name): code for code, name in enumerate(_until_null(lib.nops_dtype_name, 1), 1)}
+_AXIS = r"(\d*)([A-Z])(\+\d+)?|(\d+)"
 
 
 class Argument:
     """One field of an argument struct.
 
     Attributes:
-        holds: "floats", "integers", "mask" or "bytes" for a tensor, otherwise "flag" or "number".
-        axes: a tensor's shape, as a factor and a letter for each axis.
+        holds: "floats", "integers", "mask" or "bytes" for a tensor, otherwise "flag", "real" or
+            "number".
+        axes: a tensor's shape. Each axis is a factor, a letter and an addend; "2" has no letter.
         dtypes: the names of those that it takes, the usual one first.
     """
 
@@ -34,7 +36,8 @@ class Argument:
         self.gradient_of = text_of(described.gradient_of)
         self.is_output, self.is_optional = bool(described.is_output), bool(described.is_optional)
         self.axes = tuple(
-            (int(n or 1), axis) for n, axis in re.findall(r"(\d*)([A-Z])", self.shape)
+            (int(factor or 1), letter, int(addend or number or 0))
+            for factor, letter, addend, number in re.findall(_AXIS, self.shape)
         )
         self.dtypes = tuple(name for name, code in DTYPES.items() if described.dtypes >> code & 1)
         choices = (choice.split("=") for choice in text_of(described.choices).split())
@@ -43,7 +46,11 @@ class Argument:
         self._is_matrix = described.layout == lib.NOPS_LAYOUT_MATRIX
         self.is_strided = described.layout == lib.NOPS_LAYOUT_STRIDED
         if described.type != lib.NOPS_ARGUMENT_TENSOR:
-            others = {lib.NOPS_ARGUMENT_BUFFER: "bytes", lib.NOPS_ARGUMENT_FLAG: "flag"}
+            others = {
+                lib.NOPS_ARGUMENT_BUFFER: "bytes",
+                lib.NOPS_ARGUMENT_FLAG: "flag",
+                lib.NOPS_ARGUMENT_FLOAT: "real",
+            }
             self.holds = others.get(described.type, "number")
         elif "int32" in self.dtypes:
             self.holds = "mask" if "float32" in self.dtypes else "integers"
@@ -52,7 +59,7 @@ class Argument:
 
     def shape_from(self, extents: Mapping[str, Any]) -> list[Any]:
         """The shape, given the value of each letter."""
-        return [extents[axis] if n == 1 else n * extents[axis] for n, axis in self.axes]
+        return [n * extents[letter] + more if letter else more for n, letter, more in self.axes]
 
     def fits(self, shape: Sequence[int], strides: Sequence[int], unit: int = 1) -> bool:
         """Whether C takes these strides, of which `unit` is one element's."""
@@ -80,15 +87,15 @@ class Entry:
         # Every call gets a status, since a recording of failures goes by it.
         self.required = [n for n, a in self.outputs.items() if not a.is_optional or n == "status"]
         self._saved_bytes = compile(text_of(described.saved_bytes) or "0", self.name, "eval")
-        # For each letter of the outputs' shapes, the inputs that have it, with axis and factor.
-        self._sources: dict[str, list[tuple[str, int, int]]] = {
-            letter: [] for each in self.outputs.values() for _, letter in each.axes
+        # For each letter of the outputs' shapes, the inputs with it: axis, factor and addend.
+        self._sources: dict[str, list[tuple[str, int, int, int]]] = {
+            letter: [] for each in self.outputs.values() for _, letter, _ in each.axes if letter
         }
         for each in self.inputs.values():
-            for axis, (factor, letter) in enumerate(each.axes):
-                self._sources.get(letter, []).append((each.name, axis, factor))
+            for axis, (factor, letter, addend) in enumerate(each.axes):
+                self._sources.get(letter, []).append((each.name, axis, factor, addend))
         for sources in self._sources.values():
-            sources.sort(key=lambda source: source[2])  # H is read from "H" before "4H"
+            sources.sort(key=lambda source: source[2:])  # H is read from "H" before "4H"
 
     def giving(self, outputs: Iterable[str]) -> "Entry":
         """This entry point if it has all the outputs, otherwise that of its gradients."""
@@ -101,11 +108,11 @@ class Entry:
         """The value of each letter in the outputs' shapes, from the first input that has it."""
         found = {}
         for letter, sources in self._sources.items():
-            for name, axis, factor in sources:
+            for name, axis, factor, addend in sources:
                 value = inputs.get(name)
                 if value is not None:
                     extent = value if type(value) is int else value.shape[axis]
-                    found[letter] = extent if factor == 1 else extent // factor
+                    found[letter] = (extent - addend) // factor
                     break
         return found
 

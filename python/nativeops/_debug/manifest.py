@@ -64,7 +64,7 @@ class Manifest:
     line: int
     pid: int
     time: str
-    options: dict[str, int]
+    options: dict[str, float]
     max_scratch_bytes: int | None
     error: str | None
     inputs: dict[str, Layout] = field(default_factory=dict)
@@ -123,7 +123,8 @@ def _parse(content: Any) -> Manifest:
         raise ValueError(f"unknown operation {manifest.operation!r}")
     options = {name for name, each in entry.inputs.items() if not (each.dtypes or "." in name)}
     for name, value in manifest.options.items():
-        if name not in options - {"stream"} or type(value) is not int:
+        is_real = name in options and entry.inputs[name].holds == "real"
+        if name not in options - {"stream"} or type(value) is not (float if is_real else int):
             raise ValueError(f"{entry.name} has no option {name} = {value!r}")
     # Any of the struct's tensors: a backward call holds inputs of its forward call too.
     inputs = entry.struct.offsets.keys() - entry.outputs - {"scratch", "packed"}

@@ -209,7 +209,7 @@ def _describe(call: Call, error: str | None) -> Manifest:
         line=line,
         pid=os.getpid(),
         time=datetime.now(timezone.utc).isoformat(timespec="milliseconds"),
-        options={name: int(value) for name, value in call.options.items()},
+        options={name: +value for name, value in call.options.items()},  # flags become 0 and 1
         max_scratch_bytes=call.max_scratch_bytes,
         error=error,
     )

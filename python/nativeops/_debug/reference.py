@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from nativeops._core.memory import Array
+from nativeops._ops.builders import ctc_fsa
 from nativeops._ops.fsa import Fsa
 
 
@@ -110,3 +111,22 @@ def paths(log_probs: Array, fsa: Fsa, lengths: Array, d_loss: Array) -> dict[str
             out["edges"][t, b], state = own[edge], source[edge]
     out["labels"] = np.where(out["edges"] < 0, -1, fsa.edges[2, out["edges"]])
     return out
+
+
+def ctc_alignment(
+    log_probs: Array, targets: Array, gaps: Array, penalty: float
+) -> dict[str, Array]:
+    """`paths` on CTC automata in which an open gap is one more label, on a copy of its blank."""
+    frames, batch, labels = log_probs.shape
+    in_gap = np.maximum(log_probs[..., :1], log_probs.max(2, keepdims=True) - penalty)
+    fsa = ctc_fsa(targets, None)
+    edges = fsa.edges.copy()
+    position = (edges[1] - fsa.start_end_states[0, edges[3]]) // 2
+    edges[2, (edges[2] == 0) & (gaps[edges[3], position] != 0)] = labels
+    scores, with_gaps = (
+        np.dstack([log_probs, in_gap]),
+        Fsa(edges, fsa.weights, fsa.start_end_states),
+    )
+    best = paths(scores, with_gaps, np.full(batch, frames), np.ones(batch))
+    frame_costs = -np.take_along_axis(scores, best["labels"][..., None], 2)[..., 0]
+    return {"labels": best["labels"] % labels, "frame_costs": frame_costs, "cost": best["cost"]}

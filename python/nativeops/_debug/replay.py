@@ -48,7 +48,7 @@ def evaluate(
     place: Place,
     inputs: Mapping[str, Array],
     outputs: Mapping[str, Array],
-    options: Mapping[str, int],
+    options: Mapping[str, float],
     max_scratch_bytes: int | None = None,
     checking: bool = False,
 ) -> tuple[dict[str, Array], float]:

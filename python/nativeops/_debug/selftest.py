@@ -1,7 +1,7 @@
 """Checks every operation, on every backend of this machine, against the float64 reference."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -32,7 +32,7 @@ class Case:
     name: str
     operation: str
     inputs: dict[str, Array]
-    options: dict[str, int]
+    options: Mapping[str, float]
     expected: dict[str, Array]
 
 
@@ -153,6 +153,20 @@ def _automaton_cases(rng: np.random.Generator) -> Iterator[Case]:
         yield Case(f"viterbi, {shape}", "viterbi", scores | arrays, kind, outputs)
 
 
+def _alignment_cases(rng: np.random.Generator) -> Iterator[Case]:
+    frames, batch, labels, length = 150, 3, 21, 70  # over two blocks of frames
+    logits = 3 * rng.standard_normal((frames, batch, labels), np.float32)
+    log_probs = logits - np.logaddexp.reduce(logits.astype(np.float64), axis=2, keepdims=True)
+    targets = rng.integers(1, labels, (batch, length)).astype(np.int32)
+    options = {"kind": ENTRIES["ctc_align"].inputs["kind"].choices["logits"], "gap_penalty": 0.5}
+    for name, share in (("ctc_align", 0), ("ctc_align, gaps", 0.2)):
+        gaps = (rng.random((batch, length + 1)) < share).astype(np.uint8)
+        inputs: dict[str, Array] = {"scores": logits, "targets": targets, "gaps": gaps}
+        truth = reference.ctc_alignment(log_probs, targets, gaps, options["gap_penalty"])
+        # Gaps make paths cost the same, and the reference's rounding then picks among them.
+        yield Case(name, "ctc_align", inputs, options, _pick(truth, "cost") if share else truth)
+
+
 def _check(backend: str, place: Place, case: Case) -> Check:
     # Poisoned, so that an element that is not written shows.
     blanks: dict[str, Any] = {
@@ -192,7 +206,7 @@ def _check_gpu(device: int, cases: list[Case]) -> Iterator[Check]:
 def selftest() -> Iterator[Check]:
     """Runs every case on every SIMD path of the CPU, and on every GPU."""
     rng = np.random.default_rng(0)
-    cases = [*_lstm_cases(rng), *_automaton_cases(rng)]
+    cases = [*_lstm_cases(rng), *_automaton_cases(rng), *_alignment_cases(rng)]
     for name, code in simd_paths().items():
         place = Place()
         place.simd = code

@@ -15,6 +15,7 @@ from nativeops._core.library import check, ffi, lib
 from nativeops._core.memory import Array, address_of, aligned_bytes
 from nativeops._core.place import HOST, Place
 from nativeops._core.structs import StructType
+from nativeops._ops import output_labels as outputs
 from nativeops._ops import pickling
 from nativeops._ops.graphviz import draw
 
@@ -107,6 +108,8 @@ class Fsa:
         start_end_states: (2, B).
         final_states: (F) distinct states that replace the end row.
         final_weights: (F) their costs, 0 by default.
+        output_labels: (E), for `outputs`; 0 is none. Or another Fsa's attribute of this name, which
+            is (2, O): each label below its place, an edge's index or -1 - s for the final state s.
     """
 
     edges: Array
@@ -114,6 +117,8 @@ class Fsa:
     start_end_states: Array
     final_states: Array | None
     final_weights: Array | None
+    output_labels: Array
+    _summed: bool  # made by removing epsilons under "sum", which lost the output labels
     _prepared: dict[tuple[str, int, int] | None, Prepared]  # None is the host's own
     _token: Array
 
@@ -124,10 +129,13 @@ class Fsa:
         start_end_states: ArrayLike,
         final_states: ArrayLike | None = None,
         final_weights: ArrayLike | None = None,
+        output_labels: ArrayLike | None = None,
     ) -> None:
         arrays = convert_arrays(edges, weights, start_end_states, final_states, final_weights)
         self._adopt({name: a if a is None else a.copy() for name, a in arrays.items()})
         self._on_host()  # refuses bad arrays here, not at the first call
+        if output_labels is not None:
+            self._label(outputs.from_user(output_labels, self.num_edges))
 
     @classmethod
     def _from_builder(cls, arrays: Mapping[str, Array | None]) -> "Fsa":
@@ -140,12 +148,17 @@ class Fsa:
         for array in arrays.values():
             if array is not None:
                 array.flags.writeable = False
-        self.__dict__.update(arrays, _prepared={})
+        self.__dict__.update(arrays, output_labels=outputs.NONE, _summed=False, _prepared={})
         twin, serial = object.__new__(Fsa), next(_serials)
         twin.__dict__.update(self.__dict__)
         by_token[serial] = twin
         token = self.__dict__["_token"] = np.array([serial], np.int64)
         weakref.finalize(token, by_token.pop, serial)
+
+    def _label(self, pairs: Array, summed: bool = False) -> "Fsa":
+        """Gives a new Fsa its output labels."""
+        self.__dict__.update(output_labels=outputs.by_place(pairs), _summed=summed)
+        return self
 
     def _arrays(self) -> dict[str, Array | None]:
         return {name: getattr(self, name) for name in FIELDS}
@@ -176,15 +189,34 @@ class Fsa:
         """E: the edges of the whole batch."""
         return int(self.edges.shape[1])
 
+    def outputs(self, edges: ArrayLike) -> list[tuple[int, int]]:
+        """The output labels on a path, as (frame, label). Those of its final state have the length.
+
+        Args:
+            edges: (T), one sequence's column of `viterbi`'s `edges`.
+        """
+        if self._summed:
+            raise ValueError(
+                'this Fsa has no output labels: under epsilons="sum" one edge stands for several '
+                'routes, each with its own. Read the graph with epsilons="best"'
+            )
+        return outputs.along(self, edges)
+
     def to_dot(self, names: Sequence[str] | Mapping[int, str] | None = None) -> str:
         """The automata as Graphviz text, a cluster each. `names` spells out the labels."""
         return draw(self._arrays(), names)
 
     def __getstate__(self) -> dict[str, Any]:
-        return pickling.state_of(self._arrays())
+        if self.output_labels.size == 0 and not self._summed:
+            return pickling.state_of(self._arrays())
+        more = {"output_labels": self.output_labels, "summed": np.array(self._summed)}
+        return pickling.state_of(self._arrays() | more, version=2)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._adopt(convert_arrays(**pickling.arrays_of("Fsa", state)))
+        arrays = pickling.arrays_of("Fsa", state, newest=2)
+        pairs, summed = arrays.pop("output_labels", outputs.NONE), arrays.pop("summed", False)
+        self._adopt(convert_arrays(**arrays))
+        self._label(convert.integers("output_labels", pairs, 2), bool(summed))
 
     def __repr__(self) -> str:
         parts = [f"sequences={self.num_sequences}", f"edges={self.num_edges}"]

@@ -2,6 +2,13 @@
 
 from typing import NoReturn
 
+from nativeops.torch._alignment import (
+    CtcAlignResult,
+    TokenSpan,
+    ctc_align,
+    forced_align,
+    merge_tokens,
+)
 from nativeops.torch._automata import (
     FullSumResult,
     ViterbiResult,
@@ -24,16 +31,21 @@ from nativeops.torch._place import set_cuda_lstm_path
 __all__ = [
     "LSTM",
     "CTCLoss",
+    "CtcAlignResult",
     "FullSumResult",
     "PackedLstmWeights",
+    "TokenSpan",
     "ViterbiResult",
+    "ctc_align",
     "ctc_loss",
     "fast_baum_welch",
+    "forced_align",
     "full_sum",
     "full_sum_loss",
     "lstm2",
     "lstm_generic",
     "lstm_lowmem",
+    "merge_tokens",
     "pack_lstm_weights",
     "set_cuda_lstm_path",
     "viterbi",

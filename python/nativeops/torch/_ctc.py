@@ -24,7 +24,14 @@ _PYTORCH_NAMES = {
 _MANY_LABELS = 512
 
 
-def _padded_targets(targets: Tensor, target_lens: Tensor) -> Tensor:
+def with_pytorch_names(error: Exception) -> Exception:
+    """The error, with C's names of the arguments replaced in its message."""
+    names = rf"\b({'|'.join(_PYTORCH_NAMES)})\b"
+    error.args = (re.sub(names, lambda found: _PYTORCH_NAMES[found[0]], str(error)),)
+    return error
+
+
+def padded_targets(targets: Tensor, target_lens: Tensor) -> Tensor:
     """(B, L) in int32. Concatenated targets need their lengths on the host."""
     if targets.dim() == 2:
         try:
@@ -64,15 +71,13 @@ class _Ctc(Loss):
         try:
             self._compute(given, place, outputs)
         except (ValueError, TypeError) as error:
-            names = rf"\b({'|'.join(_PYTORCH_NAMES)})\b"
-            error.args = (re.sub(names, lambda found: _PYTORCH_NAMES[found[0]], str(error)),)
-            raise
+            raise with_pytorch_names(error) from None
 
     def _compute(self, given: Values, place: TorchPlace, outputs: Values) -> None:
         loss, counts = outputs["loss"], _tensors.int32("target_lens", given["target_lens"])
         if counts.shape != loss.shape:
             raise ValueError(f"target_lens has {len(counts)} entries, expected B = {len(loss)}")
-        given["targets"] = _padded_targets(given["targets"], counts)
+        given["targets"] = padded_targets(given["targets"], counts)
         place.check_lengths("lengths", given["lengths"], len(given["scores"]))
         place.check_lengths("target_lens", counts, given["targets"].shape[1])
         given["target_lens"] = counts = _tensors.to_device(

@@ -17,6 +17,7 @@ ScratchSizes CpuBackend::scratch_sizes(LstmCalls calls) const {
 }
 
 ScratchSizes CpuBackend::scratch_sizes(const FsaParams& params) const {
+  if (params.is_ctc_align()) return align_scratch_sizes(params, usable_threads(threads_));
   return fsa_scratch_sizes(params, path_.kernels, usable_threads(threads_));
 }
 
@@ -31,7 +32,8 @@ void CpuBackend::run(LstmCalls calls, Buffer scratch, void* /*stream*/) {
 }
 
 void CpuBackend::run(const FsaParams& params, Buffer scratch, void* /*stream*/) {
-  run_fsa(params, scratch, path_.kernels, usable_threads(threads_));
+  (params.is_ctc_align() ? run_align : run_fsa)(params, scratch, path_.kernels,
+                                                usable_threads(threads_));
 }
 
 void CpuBackend::run(const ScaleParams& params, void* /*stream*/) {

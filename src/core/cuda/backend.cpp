@@ -21,7 +21,7 @@ class Sizing : public Interface {
     return lstm_scratch_sizes(calls);
   }
   [[nodiscard]] ScratchSizes scratch_sizes(const FsaParams& params) const override {
-    return fsa_scratch_sizes(params);
+    return params.is_ctc_align() ? align_scratch_sizes(params) : fsa_scratch_sizes(params);
   }
 };
 
@@ -52,8 +52,9 @@ class CudaBackend final : public Sizing<Backend> {
   }
 
   void run(const FsaParams& params, Buffer scratch, void* stream) override {
+    const auto enqueue = params.is_ctc_align() ? run_align : run_fsa;
     on_device(
-        [&] { run_fsa(device_, params, scratch, static_cast<cudaStream_t>(stream), report_); });
+        [&] { enqueue(device_, params, scratch, static_cast<cudaStream_t>(stream), report_); });
   }
 
   void run(const ScaleParams& params, void* stream) override {

@@ -58,7 +58,7 @@ class Labels {
 
 template <class WriteSequence>
 auto each_sequence(const Labels& labels, WriteSequence write_sequence) {
-  return [=](const nops_fsa_arrays& out) {
+  return [=](const Outputs& out) {
     Writer writer(out);
     for (int64_t b = 0; b < labels.sequences(); ++b) write_sequence(labels, b, writer);
   };
@@ -108,11 +108,6 @@ struct Ctc {
     writer.end_sequence(end(length));
   }
 };
-
-void check_cost(const char* name, float cost) {
-  if (cost > -INFINITY) return;
-  fail(NOPS_ERROR_VALUE, name, " is ", cost < 0 ? "-inf" : "NaN", "; a cost is finite or +inf");
-}
 
 }  // namespace
 

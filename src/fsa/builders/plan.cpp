@@ -1,5 +1,8 @@
 #include "src/fsa/builders/plan.h"
 
+#include <cfloat>
+#include <cmath>
+
 #include "src/core/error.h"
 #include "src/core/limits.h"
 #include "src/core/tensor.h"
@@ -11,13 +14,14 @@ using enum Use;
 
 // The second entry is for a result with final states.
 // clang-format off
-#define F(field) NOPS_FIELD(nops_fsa_arrays, field)
+#define F(field) NOPS_FIELD(Outputs, field)
 constexpr Argument kOutputs[] = {
-    {F(edges),            NOPS_INT32,   "4, E", {kOut,    kOut}},
-    {F(weights),          NOPS_FLOAT32, "E",    {kOut,    kOut}},
-    {F(start_end_states), NOPS_INT32,   "2, B", {kOut,    kOut}},
-    {F(final_states),     NOPS_INT32,   "F",    {kUnused, kOut}},
-    {F(final_weights),    NOPS_FLOAT32, "F",    {kUnused, kOut}},
+    {F(out.edges),            NOPS_INT32,   "4, E", {kOut,         kOut}},
+    {F(out.weights),          NOPS_FLOAT32, "E",    {kOut,         kOut}},
+    {F(out.start_end_states), NOPS_INT32,   "2, B", {kOut,         kOut}},
+    {F(out.final_states),     NOPS_INT32,   "F",    {kUnused,      kOut}},
+    {F(out.final_weights),    NOPS_FLOAT32, "F",    {kUnused,      kOut}},
+    {F(output_labels),        NOPS_INT32,   "2, O", {kOptionalOut, kOptionalOut}},
 };
 #undef F
 // clang-format on
@@ -26,10 +30,29 @@ bool has_elements(const nops_tensor& tensor) { return is_present(tensor) && !is_
 
 }  // namespace
 
-Writer::Writer(const nops_fsa_arrays& out)
-    : edges_(as_matrix<int32_t>(out.edges)),
-      start_end_(as_matrix<int32_t>(out.start_end_states)),
-      weights_(as_vector<float>(out.weights)) {}
+Writer::Writer(const Outputs& outputs)
+    : edges_(as_matrix<int32_t>(outputs.out.edges)),
+      start_end_(as_matrix<int32_t>(outputs.out.start_end_states)),
+      output_labels_(as_matrix<int32_t>(outputs.output_labels)),
+      final_states_(as_vector<int32_t>(outputs.out.final_states)),
+      weights_(as_vector<float>(outputs.out.weights)),
+      final_weights_(as_vector<float>(outputs.out.final_weights)) {}
+
+void Writer::add_outputs(int64_t place, std::span<const int32_t> labels) {
+  if (!output_labels_.present) return;
+  for (const int32_t label : labels) {
+    output_labels_(0, output_) = static_cast<int32_t>(place);
+    output_labels_(1, output_++) = label;
+  }
+}
+
+void Writer::end_only_sequence(int32_t start) {
+  start_end_(0, 0) = start;
+  start_end_(1, 0) = -1;
+  if (final_ != 1) return;
+  const OwnedLists::Final only[] = {{final_states_[0], final_weights_[0]}};
+  start_end_(1, 0) = OwnedLists::end_state(only);
+}
 
 Signature Plan::check_inputs(std::span<const Argument> table, void* args) {
   Signature signature(table, args);
@@ -56,8 +79,26 @@ void Plan::count_states(int64_t more) {
   }
 }
 
-void carry_out(const Plan& plan, nops_fsa_arrays& out) {
-  Signature signature(kOutputs, &out, plan.counts.has_finals != 0 ? 1 : 0, "out.");
+void Plan::count_outputs(int64_t more) {
+  output_count += more;
+  if (output_count > kMaxEdges) {
+    fail(NOPS_ERROR_TOO_LARGE, "the automata would have ", output_count,
+         " output labels or more, above the limit of ", kMaxEdges);
+  }
+}
+
+void check_cost(const char* name, float cost) {
+  if (cost > -INFINITY) return;
+  fail(NOPS_ERROR_VALUE, name, " is ", cost < 0 ? "-inf" : "NaN", "; a cost is finite or +inf");
+}
+
+float rounded_cost(double cost) {
+  return cost > FLT_MAX ? INFINITY : static_cast<float>(std::max<double>(cost, -FLT_MAX));
+}
+
+void carry_out(const Plan& plan, Outputs outputs) {
+  Signature signature(kOutputs, &outputs, plan.counts.has_finals != 0 ? 1 : 0);
+  signature.bind('O', plan.output_count);
   signature.bind('E', plan.counts.edges);
   signature.bind('B', plan.counts.sequences);
   signature.bind('F', plan.counts.finals);
@@ -66,14 +107,15 @@ void carry_out(const Plan& plan, nops_fsa_arrays& out) {
     const nops_tensor& output = signature.tensor(argument);
     for (const Input& input : plan.inputs) {
       if (has_elements(output) && has_elements(input.tensor) && may_overlap(output, input.tensor)) {
-        fail(NOPS_ERROR_OVERLAP, "out.", argument.name, " overlaps ", input.name);
+        fail(NOPS_ERROR_OVERLAP, argument.name, " overlaps ", input.name);
       }
     }
   }
-  plan.write(out);
+  plan.write(outputs);
 }
 
-void OwnedLists::write(const nops_fsa_arrays& out) const {
+void OwnedLists::write(const Outputs& outputs) const {
+  const nops_fsa_arrays& out = outputs.out;
   const auto rows = as_matrix<int32_t>(out.edges);
   for (int64_t e = 0; e < std::ssize(edges); ++e) {
     rows(0, e) = edges[e].from;

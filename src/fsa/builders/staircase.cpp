@@ -96,7 +96,7 @@ Plan make_plan(Args& args) {
     plan.count_edges(staircase.edges());
     plan.count_states(staircase.states());
   }
-  plan.write = [&args, sequences](const nops_fsa_arrays& out) {
+  plan.write = [&args, sequences](const Outputs& out) {
     Writer writer(out);
     for (int64_t b = 0; b < sequences; ++b) Staircase(args, b).write(writer);
   };

@@ -11,4 +11,8 @@ ScratchSizes fsa_scratch_sizes(const FsaParams& params, const KernelTable& kerne
                                int32_t threads);
 void run_fsa(const FsaParams& params, Buffer scratch, const KernelTable& kernels, int32_t threads);
 
+ScratchSizes align_scratch_sizes(const FsaParams& params, int32_t threads);
+void run_align(const FsaParams& params, Buffer scratch, const KernelTable& kernels,
+               int32_t threads);
+
 }  // namespace nops::cpu

@@ -11,4 +11,8 @@ ScratchSizes fsa_scratch_sizes(const FsaParams& params);
 void run_fsa(const Device& device, const FsaParams& params, Buffer scratch, cudaStream_t stream,
              Report& report);
 
+ScratchSizes align_scratch_sizes(const FsaParams& params);
+void run_align(const Device& device, const FsaParams& params, Buffer scratch, cudaStream_t stream,
+               Report& report);
+
 }  // namespace nops::cuda

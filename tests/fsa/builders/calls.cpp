@@ -28,8 +28,14 @@ void finish(Call& call, nops_status (*count)(const Args*, nops_fsa_counts*),
     return fill(static_cast<const Args*>(args));
   };
   nops_fsa_counts counts{};
-  if (count(call.args<Args>(), &counts) == NOPS_OK) {
-    place_outputs(call, call.args<Args>()->out, counts);
+  Args counted = *call.args<Args>();
+  int64_t outputs = 0;
+  if constexpr (requires { counted.output_count; }) counted.output_count = &outputs;
+  if (count(&counted, &counts) != NOPS_OK) return;
+  place_outputs(call, call.args<Args>()->out, counts);
+  if constexpr (requires { counted.output_labels; }) {
+    call.output("output_labels", call.args<Args>()->output_labels, {2, outputs}, Strides::kFree,
+                NOPS_INT32);
   }
 }
 
@@ -72,6 +78,37 @@ Call hmm_fsa(const Array& labels, const Array& label_lens, HmmCosts costs, const
   return call;
 }
 
+Call lexicon_fsa(const std::vector<std::vector<Slot>>& sequences, float loop, float forward,
+                 const Setup& setup) {
+  std::map<std::string, std::vector<double>> lists;
+  for (const std::vector<Slot>& slots : sequences) {
+    lists["slot_counts"].push_back(static_cast<double>(slots.size()));
+    for (const Slot& slot : slots) {
+      lists["alternative_counts"].push_back(static_cast<double>(slot.size()));
+      for (const Alternative& each : slot) {
+        lists["label_counts"].push_back(static_cast<double>(each.labels.size()));
+        lists["labels"].insert(lists["labels"].end(), each.labels.begin(), each.labels.end());
+        lists["costs"].push_back(each.cost);
+        lists["alternative_outputs"].push_back(each.output);
+      }
+    }
+  }
+  Call call = Call::on_host<nops_lexicon_fsa_args>("lexicon_fsa", setup);
+  auto& args = *call.args<nops_lexicon_fsa_args>();
+  args.loop = loop;
+  args.forward = forward;
+  for (const auto& [name, field] : {std::pair{"slot_counts", &args.slot_counts},
+                                    {"alternative_counts", &args.alternative_counts},
+                                    {"label_counts", &args.label_counts},
+                                    {"labels", &args.labels},
+                                    {"alternative_outputs", &args.alternative_outputs}}) {
+    call.input(name, *field, ints(lists[name]));
+  }
+  call.input("costs", args.costs, floats({std::ssize(lists["costs"])}, lists["costs"]));
+  finish(call, nops_lexicon_fsa_count, nops_lexicon_fsa);
+  return call;
+}
+
 Call join_fsas(const std::vector<Automata>& parts, const Setup& setup) {
   Call call = Call::on_host<nops_join_fsas_args>("join_fsas", setup);
   auto& args = *call.args<nops_join_fsas_args>();
@@ -91,6 +128,8 @@ Call read_fsa(const std::string& text, TextFormat format) {
   args.acceptor = format.acceptor ? 1 : 0;
   args.has_label_offset = format.has_label_offset ? 1 : 0;
   args.label_offset = format.label_offset;
+  args.format = format.format;
+  args.epsilons = format.epsilons;
   // As a plain tensor, not a buffer: the text is unaligned, and its last byte ends the page.
   const Bytes bytes(text.begin(), text.end());
   call.input("text", args.text, {NOPS_UINT8, {std::ssize(text)}, {bytes.begin(), bytes.end()}},

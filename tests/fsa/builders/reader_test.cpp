@@ -1,4 +1,4 @@
-// The reader of OpenFst text: the forms that files come in, its refusals, and a fuzzer.
+// The reader of graphs' text: the forms that files come in, its refusals, and a fuzzer.
 #include <algorithm>
 #include <clocale>
 #include <cstdio>
@@ -46,7 +46,7 @@ void expect_unreadable(const std::string& text, const Words& words, TextFormat f
   expect_count_refused(read_fsa(text, format), NOPS_ERROR_PARSE, words);
 }
 
-std::string written(const Automata& automata, Random& random) {
+std::string written(const Automata& automata, Random& random, bool k2 = false) {
   const auto gap = [&] {
     return std::string(random.between(1, 2), random.chance(0.5) ? ' ' : '\t');
   };
@@ -58,14 +58,14 @@ std::string written(const Automata& automata, Random& random) {
   };
   std::string text;
   for (const Edge& edge : automata.edges) {
-    for (const int32_t field : {edge.from, edge.to, edge.label + 1}) {
+    for (const int32_t field : {edge.from, edge.to, edge.label + (k2 ? 0 : 1)}) {
       text += std::to_string(field) + gap();
     }
-    text += "0" + end(edge.weight);
+    text += k2 ? end(-edge.weight) : std::to_string(random.between(0, 2)) + end(edge.weight);
   }
   for (int64_t f = 0; f < automata.final_states.size(); ++f) {
     text += std::to_string(static_cast<int32_t>(automata.final_states(f)));
-    text += end(automata.final_weights(f));
+    text += k2 ? " 9999 -1" + end(-automata.final_weights(f)) : end(automata.final_weights(f));
   }
   return text;
 }
@@ -119,6 +119,18 @@ TEST_CASE("reader: Infinity, acceptors, offsets and the start state", "[builders
   expect_read("2147483647", {{}, {INT32_MAX}, {0}, ints({INT32_MAX}), floats({1}, {0})});
 }
 
+TEST_CASE("reader: output labels stay in order when epsilons go", "[builders][host]") {
+  const std::string text = "5 1 0 7 0.5\n1 2 0 8\n2 3 4 9 1\n3 6 0 2 0.25\n6 1\n";
+  const Results best = read_fsa(text, {.epsilons = NOPS_EPSILONS_BEST}).results();
+  expect_equal(best, "edges", ints({4, 1}, {5, 3, 3, 0}));
+  expect_equal(best, "weights", floats({1}, {1.5}));
+  expect_equal(best, "final_weights", floats({1}, {1.25}));
+  expect_equal(best, "output_labels", ints({2, 4}, {-4, 0, 0, 0, 2, 7, 8, 9}));
+  CHECK(read_fsa(text, {.epsilons = NOPS_EPSILONS_SUM}).results()["output_labels"].size() == 0);
+  expect_count_refused(read_fsa(text, {.format = 2}), NOPS_ERROR_VALUE, {"format"});
+  expect_count_refused(read_fsa(text, {.epsilons = 3}), NOPS_ERROR_VALUE, {"epsilons"});
+}
+
 TEST_CASE("reader: a locale with a decimal comma changes nothing", "[builders][host]") {
   struct Comma : std::numpunct<char> {
     [[nodiscard]] char do_decimal_point() const override { return ','; }
@@ -163,8 +175,10 @@ TEST_CASE("reader: a refusal gives the line and the cause", "[builders][host]") 
 TEST_CASE("reader: written automata read back exactly", "[builders][host]") {
   for (int32_t seed = 0; seed < 200; ++seed) {
     Random random(seed);
-    const Automata automata = readable_automaton(random);
+    Automata automata = readable_automaton(random);
     expect_read(written(automata, random), automata);
+    automata.starts = {0};
+    expect_read(written(automata, random, true) + "9999", automata, {.format = NOPS_FORMAT_K2});
   }
 }
 
@@ -173,11 +187,18 @@ TEST_CASE("reader: damaged text gives a valid automaton or a parse error", "[bui
   int32_t accepted = 0;
   for (int32_t seed = 0; seed < cases; ++seed) {
     Random random(seed);
-    std::string text = written(readable_automaton(random), random);
+    Automata source = readable_automaton(random);
+    const bool k2 = random.chance(0.2);
+    const int32_t epsilons = random.between(NOPS_EPSILONS_REFUSE, NOPS_EPSILONS_BEST);
+    for (Edge& edge : source.edges) {
+      if (!k2 && epsilons != 0 && edge.from < edge.to && random.chance(0.5)) edge.label = -1;
+    }
+    std::string text = written(source, random, k2);
     for (int32_t n = random.between(1, 3); n > 0; --n) damage(text, random);
     CAPTURE(seed, text);
     const bool has_offset = random.chance(0.3);
-    Call call = read_fsa(text, {random.chance(0.05), has_offset, has_offset ? seed % 2 : 0});
+    Call call = read_fsa(text, {random.chance(0.05), has_offset, has_offset ? seed % 2 : 0,
+                                k2 ? NOPS_FORMAT_K2 : NOPS_FORMAT_OPENFST, epsilons});
     nops_sizes unused{};
     const nops_status status = call.query_with(nullptr, call.args(), &unused);
     if (status != NOPS_OK) {

@@ -43,6 +43,13 @@ def test_reports_every_goal(compare, tmp_path):
     assert "tiny, lowmem against lstm2" in (tmp_path / "rows.svg").read_text()
 
 
+def test_alignment_and_lexicon_workloads(compare):
+    rows = measured(compare, compare.noise(40, 5, 9, target=1))
+    rows += measured(compare, compare.lexicon(40, 2, 9, 3))
+    assert [row.ours.error for row in rows] == [0, None, None]
+    assert "tiny, gaps" in compare.report.table(rows)
+
+
 def test_refuses_results_that_disagree(compare, monkeypatch):
     real = nativeops.torch.ctc_loss
     monkeypatch.setattr(nativeops.torch, "ctc_loss", lambda *a, **k: 1.001 * real(*a, **k))
@@ -53,5 +60,5 @@ def test_refuses_results_that_disagree(compare, monkeypatch):
 def test_the_gpu_benchmarks_rehearse_on_the_cpu():
     text = python(ROOT / "bench/cuda/beside_pytorch.py", "--cpu").stdout
     rows = [line.split("\t") for line in text.splitlines()]
-    assert len(rows) >= 19
+    assert len(rows) >= 20
     assert {(len(row), row[1]) for row in rows} == {(6, "passed")}

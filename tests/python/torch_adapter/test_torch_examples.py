@@ -2,8 +2,10 @@
 
 import re
 import socket
+import subprocess
 import wave
 
+import numpy as np
 import pytest
 
 from support import ROOT, python
@@ -48,3 +50,45 @@ def test_attention_decoder_checks_its_gradients_and_learns():
     output = run(EXAMPLES / "attention_decoder.py")
     assert float(re.findall(r"against float64: (\S+)", output)[0]) < 1e-5
     assert int(re.findall(r"without error: (\d+)%", output)[0]) >= 90
+
+
+def test_hybrid_hmm_learns_real_digits(test_data, tmp_path):
+    subprocess.run(["tar", "-C", tmp_path, "-xf", test_data / "spoken-digits.tar.gz"], check=True)
+    output = run(EXAMPLES / "hybrid_hmm.py", tmp_path)
+    assert float(re.findall(r"test word error: ([\d.]+)%", output)[0]) <= 5
+
+
+@pytest.fixture
+def align(tmp_path):
+    """Runs align_audio.py on stored scores, in which every letter takes a frame."""
+    vocabulary = ["<pad>", "|", "'", *"ABCDEFGHIJKLMNOPQRSTUVWXYZ"]
+    said = "__CAF_E|IT'S|FORTYTWO|O_K" + "_" * 3000 + "|BYE_"
+    labels = [0 if letter == "_" else vocabulary.index(letter) for letter in said]
+    log_probs = 20 * (np.eye(len(vocabulary))[labels] - 1)
+    np.savez(tmp_path / "a talk.npz", log_probs=log_probs, vocabulary=vocabulary)
+
+    def align(text, output, status=0):
+        (tmp_path / "text").write_bytes(text)
+        paths = (tmp_path / name for name in ("a talk.npz", "text", output))
+        return run(EXAMPLES / "align_audio.py", *paths, status=status)
+
+    return align
+
+
+def test_alignment_takes_text_as_people_type_it(align, tmp_path):
+    text = "\ufeff\u2014 \u201cCaf\u00e9, it\u2019s 42\r\n(o.k.) bye!\n".encode()
+    assert "no label for 2 4." in align(text, "words.ctm")
+    rows = [line.split() for line in (tmp_path / "words.ctm").read_text("utf-8").splitlines()]
+    assert rows[1] == ["a_talk", "1", "0.16", "0.08", "it\u2019s_42", "1.00"]
+    assert [row[2] for row in rows] == ["0.04", "0.16", "0.44", "60.52"]
+    assert (tmp_path / "words.png").read_bytes().startswith(b"\x89PNG")
+    align(b"cafe & ok bye", "words.vtt")
+    assert (tmp_path / "words.vtt").read_text() == (
+        "WEBVTT\n\n00:00:00.040 --> 00:00:00.500\ncafe &amp; ok\n\n"
+        "00:01:00.520 --> 00:01:00.580\nbye\n"
+    )
+
+
+def test_alignment_names_a_bad_text(align):
+    assert "text is not UTF-8" in align("caf\u00e9 ok".encode("utf-16"), "words.ctm", 1)
+    assert "need at least" in align(b"cafe " * 1000, "words.ctm", 1)

@@ -47,7 +47,9 @@ def alignments(x):
         torch.zeros(2, 1).int(),
     )
     soft = nt.full_sum(x.detach(), FSA, kind="cost", posteriors=True).posteriors
-    return soft, *nt.viterbi(x, FSA, LENGTHS, kind="cost"), *nt.fast_baum_welch(x, *arrays, MASK)
+    forced = nt.ctc_align(x, TARGETS, LENGTHS, (2, 1), kind="logits", gaps=MASK.T[:, 2:])
+    best = nt.viterbi(x, FSA, LENGTHS, kind="cost")
+    return soft, *forced, *best, *nt.fast_baum_welch(x, *arrays, MASK)
 
 
 def leaf(device="cpu"):
@@ -175,7 +177,7 @@ def test_opcheck(device, name):
                 lstm(x, lengths=[2, 1, 0, 2, 2])[0].sum() if name == "module" else LOSSES[name](x)
             )
             torch.autograd.grad(loss, x, create_graph=True)  # runs the backward operator
-    assert len(calls.found) == (3 if name == "alignments" else 2)
+    assert len(calls.found) == (4 if name == "alignments" else 2)
     for operator, args in calls.found.items():
         forward = "backward" not in operator.name()
         leaves = [

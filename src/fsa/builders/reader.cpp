@@ -1,14 +1,10 @@
-// The reader of OpenFst's text format. Nothing in it depends on the locale.
-#include <algorithm>
-#include <array>
-#include <charconv>
+// The reader of OpenFst's and k2's text formats.
 #include <cmath>
 #include <limits>
-#include <string_view>
 #include <unordered_map>
 
-#include "src/core/error.h"
-#include "src/fsa/builders/plan.h"
+#include "src/fsa/builders/text.h"
+#include "src/fsa/builders/transducer.h"
 
 namespace nops::builders {
 namespace {
@@ -20,86 +16,6 @@ constexpr Argument kTable[] = {
     {NOPS_FIELD(Args, text), NOPS_UINT8, "?", {Use::kIn}, Layout::kDenseRows},
 };
 
-// Messages stay short, and ASCII, whatever the file holds.
-std::string in_quotes(std::string_view field) {
-  constexpr size_t kMaxShown = 40;
-  std::string text = "'";
-  for (const unsigned char byte : field.substr(0, kMaxShown)) {
-    if (byte >= ' ' && byte <= '~') {
-      text += static_cast<char>(byte);
-    } else {
-      text += {'\\', 'x', "0123456789abcdef"[byte / 16], "0123456789abcdef"[byte % 16]};
-    }
-  }
-  return text + (field.size() > kMaxShown ? "...'" : "'");
-}
-
-// For the OpenFst commands that messages advise.
-const char* acceptor_flag(bool acceptor) { return acceptor ? " --acceptor" : ""; }
-
-// The text without a byte order mark. UTF-16, which Windows shells write, is narrowed into `copy`.
-std::string_view plain_text(std::string_view bytes, std::string& copy, bool acceptor) {
-  constexpr auto kFstMagic = "\xd6\xfd\xb2\x7e"sv;
-  if (bytes.starts_with(kFstMagic)) {
-    fail(NOPS_ERROR_PARSE, "line 1: this is a binary .fst file; turn it into text with `fstprint",
-         acceptor_flag(acceptor), " --numeric`");
-  }
-  const size_t key_end = bytes.find_first_of(" \n");
-  if (key_end != bytes.npos && bytes.substr(key_end + 1).starts_with(kFstMagic)) {
-    fail(NOPS_ERROR_PARSE, "line 1: this is a binary Kaldi archive, with the key ",
-         in_quotes(bytes.substr(0, key_end)),
-         "; turn it into text with `fstcopy ark:- ark,t:-`, or with lattice-copy if it holds "
-         "lattices");
-  }
-  if (bytes.starts_with("\x1f\x8b")) {
-    fail(NOPS_ERROR_PARSE, "line 1: this is a binary file, compressed by gzip; unpack it first");
-  }
-  if (bytes.starts_with("\xef\xbb\xbf")) return bytes.substr(3);
-  const bool little_endian = bytes.starts_with("\xff\xfe");
-  if (!little_endian && !bytes.starts_with("\xfe\xff")) return bytes;
-  for (size_t i = 2; i < bytes.size(); i += 2) {
-    const bool narrow = i + 1 < bytes.size() && bytes[little_endian ? i + 1 : i] == 0;
-    copy += narrow ? bytes[little_endian ? i : i + 1] : '?';
-  }
-  return copy;
-}
-
-// Reads all of `field`. Unlike std::from_chars, it takes a plus sign.
-template <class Number>
-std::errc parse(std::string_view field, Number& value) {
-  if (field.starts_with('+') && !field.starts_with("+-")) field.remove_prefix(1);
-  const auto [end, error] = std::from_chars(field.data(), field.data() + field.size(), value);
-  return end == field.data() + field.size() ? error : std::errc::invalid_argument;
-}
-
-bool is_real(std::string_view field) {
-  double value = 0;
-  return parse(field, value) == std::errc{};
-}
-
-// Removes the first line from `text`, with its line ending of any kind.
-std::string_view take_line(std::string_view& text) {
-  const auto is_break = [](char c) { return c == '\n' || c == '\r'; };
-  const std::string_view line(text.begin(), std::find_if(text.begin(), text.end(), is_break));
-  text.remove_prefix(line.size());
-  text.remove_prefix(text.starts_with("\r\n") ? 2 : text.empty() ? 0 : 1);
-  return line;
-}
-
-using Fields = std::array<std::string_view, 5>;
-
-// Returns the count of all fields, of which it keeps the first five.
-size_t split(std::string_view line, Fields& fields) {
-  constexpr auto kSpaces = " \t\f\v"sv;
-  size_t count = 0;
-  for (size_t at = line.find_first_not_of(kSpaces); at != line.npos; ++count) {
-    const size_t end = line.find_first_of(kSpaces, at);
-    if (count < fields.size()) fields[count] = line.substr(at, end - at);
-    at = line.find_first_not_of(kSpaces, end);
-  }
-  return count;
-}
-
 // k2's text fails on some earlier line, whose advice would be wrong for it.
 void refuse_if_k2(std::string_view text) {
   for (int64_t line = 1; !text.empty(); ++line) {
@@ -107,48 +23,55 @@ void refuse_if_k2(std::string_view text) {
     if (split(take_line(text), fields) < 3 || fields[2] != "-1") continue;
     fail(NOPS_ERROR_PARSE, "line ", line,
          ": the label -1 ends a path in k2's text, whose weights are scores and whose labels start",
-         " at 0. If each edge's line ends in its score, turn it into OpenFst's with `awk 'NF > 2",
-         " {printf \"%s %s %d %.9g\\n\", $1, $2, $3 + 1, (NF > 3 ? -$NF : 0)} NF == 1 {print $1 + "
-         "0}'`,",
-         " and read that with acceptor set and the label offset 1");
+         " at 0. Read it with format=\"k2\" (in C, NOPS_FORMAT_K2)");
   }
 }
 
+Semiring semiring_of(const Args& args) {
+  return args.epsilons == NOPS_EPSILONS_SUM ? Semiring::kSum : Semiring::kBest;
+}
+
+constexpr const char* kEpsilonsAdvice =
+    "set epsilons=\"sum\" to keep the loss of full_sum, or epsilons=\"best\" to keep the path of "
+    "viterbi and its output labels (in C, NOPS_EPSILONS_SUM or NOPS_EPSILONS_BEST)";
+
 class Reader {
  public:
-  Reader(const Args& args, Plan& plan, std::string_view text)
-      : acceptor_(args.acceptor != 0),
-        label_offset_(args.has_label_offset != 0 ? args.label_offset : 1),
-        hint_(args.has_label_offset != 0 ? "" : " and has_label_offset to 1"),
-        plan_(plan),
+  Reader(const Args& args, std::string_view text)
+      : args_(args),
+        is_k2_(args.format == NOPS_FORMAT_K2),
+        acceptor_(args.acceptor != 0),
+        label_offset_(args.has_label_offset != 0 ? args.label_offset
+                      : is_k2_                   ? 0
+                                                 : 1),
         text_(text) {}
 
-  OwnedLists read() {
+  Transducer read() {
     for (std::string_view rest = text_; !rest.empty();) {
       ++line_;
       read_line(take_line(rest));
     }
     if (!lone_first_field_.empty() && is_archive()) refuse_key();
-    if (lists_.finals.empty()) {
+    if (graph_.finals.empty()) {
       line_ = std::max<int64_t>(line_, 1);
-      refuse(lists_.sequences.empty() ? "the text is empty, so it has no final state"
-                                      : "the text ends with no final state",
-             "; a line `state [weight]` makes one");
+      refuse(has_start_ ? "the text ends with no final state"
+                        : "the text is empty, so it has no final state",
+             is_k2_ ? "; in k2's text an edge with the label -1 makes one"
+                    : "; a line `state [weight]` makes one");
     }
-    lists_.sequences[0].end = OwnedLists::end_state(lists_.finals);
-    return std::move(lists_);
+    return std::move(graph_);
   }
 
  private:
   template <class... Parts>
   [[noreturn]] void refuse(const Parts&... parts) const {
-    refuse_if_k2(text_);
+    if (!is_k2_) refuse_if_k2(text_);
     // Advice on a later line would lead astray while a key is still there.
     const bool may_have_key = !lone_first_field_.empty() && line_ != first_line_;
     fail(NOPS_ERROR_PARSE, "line ", line_, ": ", parts...,
          may_have_key ? concat(". But if the first line, ", in_quotes(lone_first_field_),
                                ", is the key of a Kaldi archive, keep one automaton and remove its "
-                               "key before using OpenFst's tools")
+                               "key first")
                       : "");
   }
 
@@ -156,13 +79,13 @@ class Reader {
   // the key and a blank line after the automaton. Without those, the key shows by being a start
   // that leads nowhere, or that the first edge cannot follow.
   [[nodiscard]] bool is_archive() const {
-    const auto& edges = lists_.edges;
+    const auto& edges = graph_.edges;
     if (edges.empty()) return false;
     for (const std::string end : {"\n", "\r\n"}) {
       if (text_.starts_with(concat(lone_first_field_, " ", end)) && text_.ends_with(end + end))
         return true;
     }
-    const int32_t start = lists_.sequences[0].start;
+    const int32_t start = graph_.start;
     const int32_t first = edges[0].from;
     const auto leaves_start = [&](const auto& edge) { return edge.from == start; };
     const auto enters_first = [&](const auto& edge) {
@@ -185,7 +108,16 @@ class Reader {
     Fields fields;
     const size_t count = split(line, fields);
     if (count == 0) return;
-    if (lists_.sequences.empty() && count == 1) {
+    if (is_k2_) {
+      read_k2_line(fields, count);
+    } else {
+      read_openfst_line(fields, count);
+    }
+    has_start_ = true;
+  }
+
+  void read_openfst_line(const Fields& fields, size_t count) {
+    if (!has_start_ && count == 1) {
       lone_first_field_ = fields[0];
       first_line_ = line_;
       int32_t number = 0;
@@ -194,9 +126,9 @@ class Reader {
     }
 
     const int32_t state = index("state", fields[0]);
-    if (lists_.sequences.empty()) lists_.sequences.push_back({state, state});
+    if (!has_start_) graph_.start = state;
     if (count <= 2) {
-      add_final(state, count == 2 ? weight(fields[1]) : 0);
+      final_of(state) = {state, 0, count == 2 ? weight(fields[1]) : 0};
       return;
     }
 
@@ -204,10 +136,34 @@ class Reader {
     if (count != required && count != required + 1) refuse_field_count(count);
     const int32_t to = index("state", fields[1]);
     const int32_t input = label(fields[2]);
-    if (!acceptor_) check_output(fields[3], count);
-    const float cost = count > required ? weight(fields[required]) : 0;
-    plan_.count_edges(1);
-    lists_.edges.push_back({state, to, input, 0, cost});
+    if (count == 4 && !acceptor_) check_not_a_weight(fields[3]);
+    const int32_t said = output(fields[required - 1]);
+    add_edge({state, to, input, said, count > required ? weight(fields[required]) : 0});
+  }
+
+  // The start is state 0. A line of one field names the state that the edges labelled -1 enter.
+  void read_k2_line(const Fields& fields, size_t count) {
+    const int32_t state = index("state", fields[0]);
+    if (count == 1) return;
+    if (count == 2 || count > 5) {
+      refuse(
+          "it has ", count,
+          " fields, but in k2's text an edge is `from to label [score]` or `from to label output "
+          "score`");
+    }
+    const int32_t to = index("state", fields[1]);
+    const bool ends = fields[2] == "-1";
+    const int32_t said = count < 5 || (ends && fields[3] == "-1") ? 0 : output(fields[3]);
+    const float cost = count > 3 ? weight(fields[count - 1]) : 0;
+    if (!ends) return add_edge({state, to, label(fields[2]), said, cost});
+
+    if (args_.epsilons == NOPS_EPSILONS_REFUSE && final_positions_.contains(state)) {
+      refuse("the state ", state, " has a second edge with the label -1. To combine them, ",
+             kEpsilonsAdvice);
+    }
+    Transducer::Final& final = final_of(state);
+    if (cost < final.weight) final.output = said;
+    final.weight = rounded_cost(combined(semiring_of(args_), final.weight, cost));
   }
 
   [[noreturn]] void refuse_field_count(size_t count) const {
@@ -218,15 +174,20 @@ class Reader {
                         : "");
   }
 
-  // The output label is dropped, but one that is no index shows that the file is misread.
-  void check_output(std::string_view field, size_t count) const {
-    if (count == 4 && std::ranges::count(field, ',') == 2) (void)weight(field);
+  // A fourth and last field that is no index shows that the file is misread.
+  void check_not_a_weight(std::string_view field) const {
+    if (std::ranges::count(field, ',') == 2) (void)weight(field);
     int32_t value = 0;
-    if (count == 4 && (parse(field, value) != std::errc{} || value < 0) && is_real(field)) {
+    if ((parse(field, value) != std::errc{} || value < 0) && is_real(field)) {
       refuse("the output label ", in_quotes(field),
              " looks like a weight; if the file is an acceptor, set acceptor");
     }
-    (void)index("output label", field);
+  }
+
+  // A sum of routes has no one list of output labels.
+  [[nodiscard]] int32_t output(std::string_view field) const {
+    const int32_t value = index("output label", field);
+    return args_.epsilons == NOPS_EPSILONS_SUM ? 0 : value;
   }
 
   [[nodiscard]] int32_t index(const char* meaning, std::string_view field) const {
@@ -240,9 +201,9 @@ class Reader {
       refuse(subject, " is not a number; fields are separated by spaces or tabs, and a number has",
              " no decimal comma");
     }
-    if (meaning == "state"sv) {
+    if (meaning == "state"sv || is_k2_) {
       refuse(subject, " is not a number; remove comments and headings, which the format lacks, and",
-             " put numbers in place of the states' symbols");
+             " put numbers in place of symbols");
     }
     refuse(subject,
            " is not a number; if it is a symbol, put numbers in its place with `fstcompile",
@@ -258,14 +219,11 @@ class Reader {
   [[nodiscard]] int32_t label(std::string_view field) const {
     const int64_t input = index(acceptor_ ? "label" : "input label", field);
     if (input == 0 && label_offset_ > 0) {
-      // fstrmepsilon removes only edges whose output is epsilon too, and adds up in the arc type.
-      const char* flag = acceptor_flag(acceptor_);
+      if (args_.epsilons != NOPS_EPSILONS_REFUSE) return Transducer::kEpsilon;
       refuse("the input label 0 is epsilon, below the label offset ", label_offset_,
-             ". If 0 is a real label, set label_offset to 0", hint_,
-             ". Otherwise remove the epsilons, since every edge consumes a frame: `fstcompile",
-             flag, " --arc_type=log64 | fstproject | fstrmepsilon --delta=1e-12 | fstprint", flag,
-             "` keeps the sum over paths. For viterbi leave out --arc_type=log64, which keeps the "
-             "best path");
+             ". If 0 is a real label, set label_offset to 0",
+             args_.has_label_offset != 0 ? "" : " (in C, with has_label_offset)",
+             ". Otherwise, since every edge consumes a frame, ", kEpsilonsAdvice);
     }
     if (input < label_offset_) {
       refuse("the input label ", input, " is below the label offset ", label_offset_);
@@ -282,11 +240,15 @@ class Reader {
     constexpr double kOverflow = 0x1.ffffffp127;
     double value = 0;
     const std::errc error = parse(field, value);
+    if (is_k2_) value = 0 - value;  // a score of 0 gives the cost +0
     if (error == std::errc{} && value > -kOverflow) {
       return value < kOverflow ? static_cast<float>(value) : std::numeric_limits<float>::infinity();
     }
     const std::string subject = "the weight " + in_quotes(field);
-    if (error == std::errc{}) refuse(subject, " is NaN or -inf; a weight is finite or Infinity");
+    if (error == std::errc{}) {
+      refuse(subject, is_k2_ ? " is NaN or +inf; in k2's text it is a score, finite or -inf"
+                             : " is NaN or -inf; a weight is finite or Infinity");
+    }
     if (error != std::errc::invalid_argument) refuse(subject, " has an exponent out of range");
     const auto commas = std::ranges::count(field, ',');
     if (commas == 1) {
@@ -304,21 +266,27 @@ class Reader {
     refuse(subject, " is not a number");
   }
 
-  void add_final(int32_t state, float cost) {
-    const auto [found, is_new] = final_positions_.emplace(state, lists_.finals.size());
-    if (is_new) lists_.finals.emplace_back();
-    lists_.finals[found->second] = {state, cost};
+  void add_edge(const Transducer::Edge& edge) {
+    read_.count_edges(1);
+    graph_.edges.push_back(edge);
   }
 
-  bool acceptor_;
+  Transducer::Final& final_of(int32_t state) {
+    const auto [found, is_new] = final_positions_.emplace(state, graph_.finals.size());
+    if (is_new) graph_.finals.push_back({state, 0, INFINITY});
+    return graph_.finals[found->second];
+  }
+
+  const Args& args_;
+  bool is_k2_, acceptor_;
   int64_t label_offset_;
-  const char* hint_;
-  Plan& plan_;
   std::string_view text_;
   std::string_view lone_first_field_;  // of a first line that has no other
   int64_t first_line_ = 0;
   int64_t line_ = 0;
-  OwnedLists lists_;
+  bool has_start_ = false;
+  Plan read_;  // holds the text's own edges to the limit
+  Transducer graph_;
   std::unordered_map<int32_t, size_t> final_positions_;
 };
 
@@ -331,14 +299,19 @@ Plan make_plan(Args& args) {
     fail(NOPS_ERROR_VALUE, "label_offset is ", args.label_offset,
          ", but has_label_offset is not set");
   }
+  if (args.format != NOPS_FORMAT_OPENFST && args.format != NOPS_FORMAT_K2) {
+    fail(NOPS_ERROR_VALUE, "format is ", args.format,
+         ", expected NOPS_FORMAT_OPENFST or NOPS_FORMAT_K2");
+  }
+  if (args.epsilons < NOPS_EPSILONS_REFUSE || args.epsilons > NOPS_EPSILONS_BEST) {
+    fail(NOPS_ERROR_VALUE, "epsilons is ", args.epsilons,
+         ", expected NOPS_EPSILONS_REFUSE, NOPS_EPSILONS_SUM or NOPS_EPSILONS_BEST");
+  }
   plan.check_inputs(kTable, &args);
   const std::string_view bytes(static_cast<const char*>(args.text.data), args.text.shape[0]);
   std::string narrowed;
-  OwnedLists lists = Reader(args, plan, plain_text(bytes, narrowed, args.acceptor != 0)).read();
-  plan.counts.sequences = 1;
-  plan.counts.finals = std::ssize(lists.finals);
-  plan.counts.has_finals = 1;
-  plan.write = std::bind_front(&OwnedLists::write, std::move(lists));
+  plan_without_epsilons(plan, Reader(args, plain_text(bytes, narrowed, args.acceptor != 0)).read(),
+                        semiring_of(args));
   return plan;
 }
 

@@ -1,0 +1,153 @@
+"""Forced alignment with CTC scores, of labels and of words."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from nativeops._core import convert
+from nativeops._core.calls import call
+from nativeops._core.descriptions import ENTRIES
+from nativeops._core.memory import Array
+from nativeops._core.place import HOST
+from nativeops._ops.automata import Status
+
+_ENTRY = ENTRIES["ctc_align"]
+
+
+@dataclass(eq=False, slots=True)
+class CtcAlignResult:
+    """The cheapest CTC paths. A sequence without one is all padding.
+
+    Attributes:
+        labels: (T, B); the blank in a gap, and -1 in padding.
+        positions: (T, B) in the target; -1 on a blank and in padding.
+        frame_costs: (T, B); 0 in padding.
+        in_gap: (T, B) booleans: where a gap's price was lower than the blank's cost.
+        spans: (B, L, 2), each position's first frame and one past its last; -1 in padding.
+        cost: (B), +inf without a path.
+        status: (B) values of `Status`.
+    """
+
+    labels: Array
+    positions: Array
+    frame_costs: Array
+    in_gap: Array
+    spans: Array
+    cost: Array
+    status: Array
+
+
+@dataclass(frozen=True, slots=True)
+class WordSpan:
+    """Where a word was said.
+
+    Attributes:
+        start: its first frame.
+        end: one past its last.
+        confidence: the mean probability of its labels over their frames.
+    """
+
+    start: int
+    end: int
+    confidence: float
+
+
+def ctc_align(
+    scores: ArrayLike,
+    targets: ArrayLike,
+    lengths: ArrayLike | None = None,
+    target_lens: ArrayLike | None = None,
+    *,
+    kind: str,
+    blank: int = 0,
+    gaps: ArrayLike | None = None,
+    gap_penalty: float = 0.5,
+    max_scratch_bytes: int | None = None,
+) -> CtcAlignResult:
+    """The cheapest CTC path of each sequence, exactly. The other arguments are `ctc_loss`'s.
+
+    Args:
+        gaps: (B, L + 1), non-zero where speech that the target lacks may pass: gap i is the blank
+            before position i, and gap L the last blank.
+        gap_penalty: in an open gap, a frame costs at most this more than its cheapest label.
+    """
+    targets, target_lens = convert.label_rows("targets", targets, "target_lens", target_lens)
+    outputs = call(_ENTRY, HOST, locals(), dict.fromkeys(_ENTRY.outputs))
+    return CtcAlignResult(**outputs | {"in_gap": outputs["in_gap"].view(bool)})
+
+
+def _spellings(words: Iterable[ArrayLike], labels: int, blank: int) -> list[Array]:
+    spellings = [convert.integers(f"words[{i}]", word, 1) for i, word in enumerate(words)]
+    for i, word in enumerate(map(np.ndarray.tolist, spellings)):
+        if not word or blank in word or min(word) < 0 or max(word) >= labels:
+            raise ValueError(
+                f"words[{i}] is {word}, but a word is one or more labels of 0..{labels - 1}, "
+                f"without the blank, {blank}"
+            )
+    return spellings
+
+
+def align_words(
+    scores: ArrayLike,
+    words: Iterable[ArrayLike],
+    *,
+    kind: str,
+    blank: int = 0,
+    separator: int | None = None,
+    gaps: bool = False,
+    gap_penalty: float = 0.5,
+    max_scratch_bytes: int | None = None,
+) -> list[WordSpan]:
+    """Each word's frames in one recording, by `ctc_align`.
+
+    Args:
+        scores: (T, D).
+        words: a list of labels for each word.
+        separator: the label that the model puts between words, if it has one.
+        gaps: lets speech that `words` lacks pass on both sides of every word.
+    """
+    scores, blank = convert.numbers("scores", scores, 2), convert.integer("blank", blank)
+    frames, labels = scores.shape
+    spellings = _spellings(words, labels, blank)
+    between = [] if separator is None else [convert.integer("separator", separator)]
+    if blank in between or not all(0 <= label < labels for label in between):
+        raise ValueError(f"separator is {separator}, expected a label of 0..{labels - 1} but blank")
+    sizes = np.array([len(word) for word in spellings], np.int64)
+    ends = np.cumsum(sizes + len(between)) - len(between)
+    starts = ends - sizes
+    target = np.full(ends.max(initial=0), sum(between), np.int32)
+    for start, word in zip(starts.tolist(), spellings, strict=True):
+        target[start : start + len(word)] = word
+
+    needed = len(target) + np.count_nonzero(target[1:] == target[:-1])
+    if frames < needed:
+        raise ValueError(
+            f"scores has {frames} frames, but the words need at least {needed}: one for each of "
+            f"their {len(target)} labels, and one between two that are the same"
+        )
+    open_gaps = np.zeros((1, len(target) + 1), np.uint8)
+    open_gaps[0, starts] = open_gaps[0, ends] = convert.flag("gaps", gaps)
+    path = ctc_align(
+        scores[:, None],
+        target[None],
+        kind=kind,
+        blank=blank,
+        gaps=open_gaps,
+        gap_penalty=gap_penalty,
+        max_scratch_bytes=max_scratch_bytes,
+    )
+    if path.status[0] == Status.NO_PATH:
+        raise ValueError("scores gives every alignment of the words a probability of 0")
+    if path.status[0] != Status.OK:
+        raise ValueError("scores holds a NaN or a stray infinity: nativeops.checked() names it")
+
+    positions, costs = path.positions[:, 0], path.frame_costs[:, 0].astype(np.float64)
+    said = positions >= 0
+    word_of = np.searchsorted(ends, positions[said], side="right")
+    in_word = positions[said] >= starts[word_of]
+    word_of, probabilities = word_of[in_word], np.exp(-costs[said][in_word])
+    confidences = np.bincount(word_of, probabilities) / np.bincount(word_of)
+    columns = (path.spans[0, starts, 0], path.spans[0, ends - 1, 1], confidences)
+    return list(map(WordSpan, *(column.tolist() for column in columns)))

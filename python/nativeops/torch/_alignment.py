@@ -1,0 +1,176 @@
+"""Forced alignment: `ctc_align`, and the replacements for torchaudio's functions."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from nativeops._core.calls import call
+from nativeops._core.convert import real
+from nativeops._ops.automata import Status
+from nativeops.torch._ctc import padded_targets, with_pytorch_names
+from nativeops.torch._operator import Operator, Values
+from nativeops.torch._place import TorchPlace
+from nativeops.torch._tensors import Integers, admit, as_tensor, budget, floats, integer
+
+
+class CtcAlignResult(NamedTuple):
+    """What `ctc_align` returns: the fields of `nativeops.CtcAlignResult`, as tensors."""
+
+    labels: Tensor
+    positions: Tensor
+    frame_costs: Tensor
+    in_gap: Tensor
+    spans: Tensor
+    cost: Tensor
+    status: Tensor
+
+
+@dataclass
+class TokenSpan:
+    """A token's frames, from `start` to before `end`, and its mean score."""
+
+    token: int
+    start: int
+    end: int
+    score: float
+
+    def __len__(self) -> int:
+        return self.end - self.start
+
+
+class _Align(Operator):
+    def allocate(self, given: Values, place: TorchPlace) -> Values:
+        if given["targets"].dim() != 2:
+            raise ValueError(f"targets has shape {tuple(given['targets'].shape)}, expected (B, L)")
+        return super().allocate(given, place)
+
+    def compute(self, given: Values, place: TorchPlace, outputs: Values) -> None:
+        if given["target_lens"] is not None:
+            given["targets"] = padded_targets(given["targets"], given["target_lens"])
+        place.check_lengths("lengths", given["lengths"], len(given["scores"]))
+        place.check_lengths("target_lens", given["target_lens"], given["targets"].shape[1])
+        call(self.entry, place, given, outputs)
+
+
+_ALIGN = _Align(
+    "ctc_align",
+    "ctc_align(Tensor scores, Tensor targets, Tensor? lengths, Tensor? target_lens, Tensor? gaps, "
+    "str kind, int blank, float gap_penalty, int? max_scratch_bytes)",
+    " ".join(CtcAlignResult._fields),
+)
+
+
+def ctc_align(
+    scores: Tensor,
+    targets: Integers,
+    lengths: Integers | None = None,
+    target_lens: Integers | None = None,
+    *,
+    kind: str,
+    blank: int = 0,
+    gaps: Integers | None = None,
+    gap_penalty: float = 0.5,
+    max_scratch_bytes: int | None = None,
+) -> CtcAlignResult:
+    """`nativeops.ctc_align` for tensors, without a gradient. `targets` is padded to (B, L)."""
+    if targets is None:
+        raise TypeError("targets must be a tensor, got None")
+    given = admit(
+        _ALIGN.entry,
+        scores=scores,
+        targets=targets,
+        lengths=lengths,
+        target_lens=target_lens,
+        gaps=gaps,
+        kind=kind,
+        blank=blank,
+    )
+    given = {name: v.detach() if isinstance(v, Tensor) else v for name, v in given.items()}
+    penalty = gap_penalty if isinstance(gap_penalty, float) else real("gap_penalty", gap_penalty)
+    out = _ALIGN(**given, gap_penalty=penalty, max_scratch_bytes=budget(max_scratch_bytes))
+    out["in_gap"] = out["in_gap"].bool()
+    return CtcAlignResult(**out)
+
+
+def _why_not(status: int, target: Tensor, frames: int) -> Exception:
+    needed = len(target) + int((target[1:] == target[:-1]).sum())
+    if status == Status.BAD_INDEX:
+        return ValueError("a length or a target is out of range, or a target is the blank")
+    if status == Status.NOT_FINITE:
+        return RuntimeError("log_probs holds a NaN or +inf: nativeops.checked() names it")
+    if frames < needed:
+        return RuntimeError(
+            f"targets length is too long for CTC: it needs {needed} frames, and log_probs has "
+            f"{frames}"
+        )
+    return RuntimeError("log_probs gives every alignment a probability of 0")
+
+
+def forced_align(
+    log_probs: Tensor,
+    targets: Integers,
+    input_lengths: Integers | None = None,
+    target_lengths: Integers | None = None,
+    blank: int = 0,
+) -> tuple[Tensor, Tensor]:
+    """The replacement for torchaudio.functional.forced_align, for any batch size.
+
+    A sequence that cannot be aligned is an error; `ctc_align` gives it a status instead.
+
+    Args:
+        log_probs: (B, T, D).
+        targets: (B, L). None may be `blank`.
+        input_lengths: (B); T by default.
+        target_lengths: (B); L by default.
+        blank: The blank's label.
+
+    Returns:
+        Each frame's label and its log-probability, both (B, T). In padding they are the blank and
+        0, so a whole row can go to `merge_tokens`.
+    """
+    is_double = isinstance(log_probs, Tensor) and log_probs.dtype is torch.float64
+    dtypes = _ALIGN.entry.inputs["scores"].dtypes
+    scores = floats("log_probs", log_probs.float() if is_double else log_probs, 3, None, dtypes)
+    targets = as_tensor("targets", targets)
+    lengths = as_tensor("input_lengths", input_lengths)
+    counts = as_tensor("target_lengths", target_lengths)
+    try:
+        path = ctc_align(
+            scores.transpose(0, 1), targets, lengths, counts, kind="log_prob", blank=blank
+        )
+    except (ValueError, TypeError) as error:
+        raise with_pytorch_names(error) from None
+    for b, status in enumerate(path.status.tolist()):
+        if status != Status.OK:
+            target = targets[b] if counts is None else targets[b, : int(counts[b])]
+            error = _why_not(
+                status, target, scores.shape[1] if lengths is None else int(lengths[b])
+            )
+            raise type(error)(f"in sequence {b}, {error}")
+    padding = path.labels.T < 0
+    labels = path.labels.T.long().masked_fill(padding, blank).contiguous()
+    found = log_probs.detach().gather(2, labels[..., None])[..., 0].masked_fill(padding, 0)
+    return labels.int() if targets.dtype is torch.int32 else labels, found.contiguous()
+
+
+def merge_tokens(tokens: Tensor, scores: Tensor, blank: int = 0) -> list[TokenSpan]:
+    """The replacement for torchaudio.functional.merge_tokens: each run of a token but the blank.
+
+    Args:
+        tokens: (T), a row of `forced_align`'s labels.
+        scores: (T), of which each span gets the mean.
+        blank: The blank's label.
+    """
+    if tokens.dim() != 1 or tokens.shape != scores.shape:
+        raise ValueError(
+            f"tokens and scores must both have the shape (T), got {tuple(tokens.shape)} and "
+            f"{tuple(scores.shape)}"
+        )
+    runs, run_of, sizes = tokens.cpu().unique_consecutive(return_inverse=True, return_counts=True)
+    means = run_of.bincount(scores.detach().cpu().double()) / sizes
+    ends, kept = sizes.cumsum(0), runs != integer("blank", blank)
+    return list(
+        map(TokenSpan, *(each[kept].tolist() for each in (runs, ends - sizes, ends, means)))
+    )
