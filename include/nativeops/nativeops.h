@@ -586,14 +586,12 @@ enum {
   NOPS_EPSILONS_BEST = 2 /* removed so that viterbi, and its path's output labels, stay the same */
 };
 
-/* Reads one automaton from text. State numbers are kept; without epsilons, so is the edges' order.
- */
+/* Reads one automaton from text. It keeps state numbers, and without epsilons the edge order. */
 typedef struct nops_read_fsa_args {
   uint64_t struct_size;
-  int32_t acceptor; /* non-zero: OpenFst's edge lines are `from to label [weight]` */
-  int32_t
-      has_label_offset; /* without it the offset is 1, since OpenFst's 0 is epsilon; k2's is 0 */
-  int32_t label_offset; /* label = input - label_offset */
+  int32_t acceptor;         /* non-zero: OpenFst's edges are `from to label [weight]` */
+  int32_t has_label_offset; /* without it 1 for OpenFst, whose 0 is epsilon, and 0 for k2 */
+  int32_t label_offset;     /* label = input - label_offset */
   int32_t reserved;
   nops_tensor text; /* the file's content, from nops_bytes; any alignment */
   nops_fsa_arrays out;

@@ -37,8 +37,7 @@ NOPS_HOST_DEVICE inline float in_range(float raw_cost, float level) {
   return raw_cost - level <= kLargestCost ? raw_cost : HUGE_VALF;
 }
 
-// With an open gap a frame's shift is its cheapest label's cost, so this is the gap's shifted
-// price.
+// With an open gap a frame's shift is its cheapest label's cost, so this is the gap's price.
 NOPS_HOST_DEVICE inline double gap_price(const FsaParams& p, int64_t sequence, int64_t position) {
   return p.gaps.present && p.gaps(sequence, position) != 0 ? in_range(p.gap_penalty, 0)
                                                            : kImpossible;

@@ -26,8 +26,8 @@ def test_pickled_packed_weights():
 
 
 def test_a_pickle_from_a_later_format_says_so():
-    state = nativeops.staircase_fsa([1]).__getstate__() | {"version": 2}
-    with pytest.raises(ValueError, match=r"format 2.*upgrade"):
+    state = nativeops.staircase_fsa([1]).__getstate__() | {"version": 3}
+    with pytest.raises(ValueError, match=r"format 3.*upgrade"):
         nativeops.Fsa.__new__(nativeops.Fsa).__setstate__(state)
 
 

@@ -165,7 +165,8 @@ def lexicon_fsa(
     if not convert.real("silence_cost", silence_cost) > -math.inf:
         raise ValueError(f"silence_cost is {silence_cost}; a cost is finite or +inf")
     known: dict[Word, list[list[int]]] = {}
-    slots, positions, slot_counts = [], [], []
+    slots: list[list[list[int]]] = []
+    positions, slot_counts = [], []
     for b, words in enumerate(transcripts):
         if isinstance(words, str | bytes) or not isinstance(words, Iterable):
             raise TypeError(f"transcripts[{b}] must be a list of words, got {words!r}")
@@ -214,12 +215,11 @@ def parse_fsa(
     """
     if not isinstance(text, str | bytes | bytearray):
         raise TypeError(f"text must be a str or bytes, got {type(text).__name__}")
+    offset = 0 if label_offset is None else convert.integer("label_offset", label_offset)
     options = {
         "acceptor": convert.flag("acceptor", acceptor),
         "has_label_offset": label_offset is not None,
-        "label_offset": 0
-        if label_offset is None
-        else convert.integer("label_offset", label_offset),
+        "label_offset": offset,
         "format": convert.choice("format", format, _FORMATS),
         "epsilons": convert.choice("epsilons", epsilons, _EPSILONS),
     }

@@ -39,7 +39,7 @@ class _Tape:
     """What backward needs of a forward call."""
 
     tensors: dict[str, Any]
-    options: dict[str, int]
+    options: dict[str, float]
     sources: dict[str, Any] | None
     stacked: bool
 

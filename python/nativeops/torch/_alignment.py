@@ -145,10 +145,9 @@ def forced_align(
     for b, status in enumerate(path.status.tolist()):
         if status != Status.OK:
             target = targets[b] if counts is None else targets[b, : int(counts[b])]
-            error = _why_not(
-                status, target, scores.shape[1] if lengths is None else int(lengths[b])
-            )
-            raise type(error)(f"in sequence {b}, {error}")
+            frames = scores.shape[1] if lengths is None else int(lengths[b])
+            cause = _why_not(status, target, frames)
+            raise type(cause)(f"in sequence {b}, {cause}")
     padding = path.labels.T < 0
     labels = path.labels.T.long().masked_fill(padding, blank).contiguous()
     found = log_probs.detach().gather(2, labels[..., None])[..., 0].masked_fill(padding, 0)
