@@ -33,12 +33,14 @@ def read_fsa(folder, **flags):
 
 # The arguments of each function that has a flag, or a function that calls it in a folder.
 CALLS = {
+    nativeops.align_words: ((X[:, 0], [[1]]), {"kind": "cost"}),
     nativeops.ctc_fsa: (([[1]], None), {}),
     nativeops.ctc_loss: (CTC, {"kind": "cost"}),
     nativeops.full_sum: ((X, FSA), {"kind": "cost"}),
     nativeops.lstm2: ((X, W), {}),
     nativeops.lstm_generic: ((X, W), {}),
     nativeops.lstm_lowmem: ((X, torch.ones(5, 4), None), {}),
+    nativeops.parse_fsa: (("0 1 1 1\n1\n",), {}),
     nativeops.read_fsa: read_fsa,
     nativeops.record: record,
     nativeops.replay: replay,
