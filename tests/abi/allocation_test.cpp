@@ -152,7 +152,8 @@ TEST_CASE("allocation: a refusal for size, and huge state numbers, allocate noth
   std::string chain;  // each state gets the loops of all that follow it
   for (int32_t s = 0; s < 50000; ++s) {
     const std::string from = std::to_string(s) + " ";
-    chain += from + std::to_string(s + 1) + " 0 0\n" + from + from + "1 1\n";
+    chain.append(from).append(std::to_string(s + 1)).append(" 0 0\n");
+    chain.append(from).append(from).append("1 1\n");
   }
   Call call = read_fsa(chain + "50000\n");
   auto args = *call.args<nops_read_fsa_args>();

@@ -197,7 +197,8 @@ __global__ void __launch_bounds__(kThreads)
           gridDim.x);
 }
 
-__global__ void __launch_bounds__(kThreads)
+// One block for each multiprocessor is enough, which leaves it the registers that it needs.
+__global__ void __launch_bounds__(kThreads, 1)
     trace_kernel(const FsaParams params, const AlignWave wave) {
   const Member member(params, wave, blockIdx.x);
   if (member.own.status != kOk) return;
