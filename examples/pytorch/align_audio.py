@@ -7,8 +7,10 @@ Needs transformers, soundfile, soxr, tqdm and matplotlib.
 
 import argparse
 import html
+import re
 import sys
 import unicodedata
+import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,9 +21,15 @@ import nativeops
 
 CHUNK_SECONDS = 20  # the model's time and memory grow with the square of this
 CONTEXT_SECONDS = 2  # it also hears so much on each side
+PROBE_SAMPLES = 40960  # a multiple of any usual frame step
 CUE_LETTERS = 42
+CUE_SECONDS = 1.0  # a shorter subtitle stays on into the pause after it
 CUE_PAUSE_SECONDS = 1.0
 PLOT_SECONDS = 15
+SENTENCE_ENDS = (".", "?", "!")
+# White space, or the place after a dash, a slash or an ellipsis where a word goes straight on.
+WORD_BREAK = re.compile(r"\s+|(?:(?<=[\u2013\u2014\u2026/])|(?<=\.\.|--))(?=\w)")
+QUOTATION_MARK = re.compile(r"(?<!\w)'|'(?!\w)")
 
 
 class Word(NamedTuple):
@@ -37,36 +45,56 @@ def score(audio: Path, name: str) -> dict[str, Any]:
     import soxr
     import torch
     from tqdm import tqdm
-    from transformers import AutoModelForCTC, AutoProcessor
+    from transformers import AutoFeatureExtractor, AutoModelForCTC, AutoTokenizer
 
-    with audio.open("rb") as file:
-        channels, own_rate = soundfile.read(file, dtype="float32", always_2d=True)
+    channels, own_rate = soundfile.read(audio, dtype="float32", always_2d=True)
     if len(channels) < own_rate / 10:
         raise ValueError(f"{audio} is shorter than 0.1 seconds")
-    processor, model = AutoProcessor.from_pretrained(name), AutoModelForCTC.from_pretrained(name)
-    rate, hop = processor.feature_extractor.sampling_rate, model.config.inputs_to_logits_ratio
+    if not np.isfinite(channels).all():
+        raise ValueError(f"{audio} has samples that are NaN or infinite")
+    features = AutoFeatureExtractor.from_pretrained(name)
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    model = AutoModelForCTC.from_pretrained(name, dtype=torch.float32)
+    rate = features.sampling_rate
+
+    @torch.inference_mode()
+    def listen(samples: np.ndarray) -> torch.Tensor:
+        logits: torch.Tensor = model(**features(samples, sampling_rate=rate, return_tensors="pt"))[
+            0
+        ]
+        return logits[0].log_softmax(-1)
+
+    # The samples per frame are measured: a model's configuration leaves out its adapter's stride.
+    once, twice = (len(listen(np.zeros(n * PROBE_SAMPLES, np.float32))) for n in (1, 2))
+    hop = PROBE_SAMPLES // (twice - once)
     samples = soxr.resample(channels.mean(axis=1), own_rate, rate)
     chunk, context = (seconds * rate // hop * hop for seconds in (CHUNK_SECONDS, CONTEXT_SECONDS))
     parts = []
     for start in tqdm(range(0, len(samples), chunk), "listening", unit="chunk"):
         before = min(start, context)
-        heard = samples[start - before : start + chunk + context]
-        with torch.inference_mode():
-            logits = model(**processor(heard, sampling_rate=rate, return_tensors="pt")).logits[0]
-        parts.append(logits[before // hop :][: chunk // hop].log_softmax(-1))
+        heard = listen(samples[start - before : start + chunk + context])
+        parts.append(heard[before // hop :][: chunk // hop])
     log_probs = torch.cat(parts).numpy()
     return {
         "log_probs": log_probs,
-        "vocabulary": processor.tokenizer.convert_ids_to_tokens(range(log_probs.shape[1])),
-        "blank": processor.tokenizer.pad_token_id,
+        "vocabulary": tokenizer.convert_ids_to_tokens(range(log_probs.shape[1])),
+        "blank": tokenizer.pad_token_id,
         "frame_seconds": hop / rate,
     }
+
+
+def load_scores(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as saved:
+            return {**saved, "log_probs": saved["log_probs"], "vocabulary": saved["vocabulary"]}
+    except (zipfile.BadZipFile, KeyError) as error:
+        raise ValueError(f"{path} is not what --save-scores writes: {error}") from None
 
 
 def spell(word: str, labels: dict[str, int], lacking: set[str]) -> list[int]:
     """A word's labels, in the model's case. Punctuation goes, and so do accents that it lacks."""
     spelling = []
-    for typed in unicodedata.normalize("NFC", word).replace("\u2019", "'").strip("'"):
+    for typed in QUOTATION_MARK.sub("", unicodedata.normalize("NFC", word).replace("\u2019", "'")):
         bare = unicodedata.normalize("NFKD", typed)[0]
         forms = (typed, typed.upper(), typed.lower(), bare.upper(), bare.lower())
         known = next((form for form in forms if set(form) <= labels.keys()), "")
@@ -77,17 +105,17 @@ def spell(word: str, labels: dict[str, int], lacking: set[str]) -> list[int]:
 
 
 def align(scored: dict[str, Any], text: str) -> list[Word]:
-    """Text that the model cannot spell at all is shown with the word before it."""
+    """Text that the model cannot spell at all is shown with a neighbour in its sentence."""
     labels = {str(token): label for label, token in enumerate(scored["vocabulary"])}
     separator = labels.pop("|", None)
     lacking: set[str] = set()
     texts, spellings, waiting = [], [], ""
-    for word in text.split():
+    for word in WORD_BREAK.split(text.strip()):
         if spelling := spell(word, labels, lacking):
             texts.append(waiting + word)
             spellings.append(spelling)
             waiting = ""
-        elif texts:
+        elif texts and not waiting and not texts[-1].endswith(SENTENCE_ENDS):
             texts[-1] += f" {word}"
         else:
             waiting += f"{word} "
@@ -99,6 +127,7 @@ def align(scored: dict[str, Any], text: str) -> list[Word]:
         )
     if not texts:
         raise ValueError("the text has no word that the model can spell")
+    texts[-1] = f"{texts[-1]} {waiting}".rstrip()
     blank, seconds = int(scored.get("blank", 0)), float(scored.get("frame_seconds", 0.02))
     spans = nativeops.align_words(
         scored["log_probs"], spellings, kind="log_prob", blank=blank, separator=separator, gaps=True
@@ -126,13 +155,18 @@ def as_webvtt(words: list[Word]) -> str:
     cues = words[:1]
     for word in words[1:]:
         longer = cues[-1]._replace(text=f"{cues[-1].text} {word.text}", end=word.end)
-        goes_on = word.start - cues[-1].end < CUE_PAUSE_SECONDS and cues[-1].text[-1] not in ".?!"
-        if goes_on and len(longer.text) <= CUE_LETTERS:
-            cues[-1] = longer
-        else:
+        ended = word.start - cues[-1].end >= CUE_PAUSE_SECONDS or cues[-1].text.endswith(
+            SENTENCE_ENDS
+        )
+        if ended or len(longer.text) > CUE_LETTERS:
             cues.append(word)
-    blocks = (f"{clock(c.start)} --> {clock(c.end)}\n{html.escape(c.text, False)}\n" for c in cues)
-    return "\n".join(["WEBVTT\n", *blocks])
+        else:
+            cues[-1] = longer
+    blocks = ["WEBVTT\n"]
+    for cue, following in zip(cues, [*(cue.start for cue in cues[1:]), np.inf], strict=True):
+        end = max(cue.end, min(cue.start + CUE_SECONDS, following))
+        blocks.append(f"{clock(cue.start)} --> {clock(end)}\n{html.escape(cue.text, False)}\n")
+    return "\n".join(blocks)
 
 
 def plot(path: Path, words: list[Word]) -> None:
@@ -160,14 +194,24 @@ def main() -> None:
     options = parser.parse_args()
     audio, output = options.audio, options.output
     picture = options.plot or output.with_suffix(".png")
-    if output.suffix not in (".ctm", ".vtt"):
-        parser.error(f"{output} must end in .ctm or .vtt")
-    for path in filter(None, (output, picture, options.save_scores)):
-        if not path.parent.is_dir():
+    if not audio.is_file():
+        parser.error(f"there is no file {audio}")
+    if options.model.startswith((".", "/")) and not Path(options.model).is_dir():
+        parser.error(f"there is no folder {options.model} with a model")
+    for path, suffixes in (
+        (output, (".ctm", ".vtt")),
+        (picture, (".png", ".pdf", ".svg")),
+        (options.save_scores, (".npz",)),
+    ):
+        if path and path.suffix not in suffixes:
+            parser.error(f"{path} must end in {' or '.join(suffixes)}")
+        if path and not path.parent.is_dir():
             parser.error(f"there is no folder {path.parent} for {path.name}")
     try:
         text = options.text.read_text(encoding="utf-8-sig")
-        scored = dict(np.load(audio)) if audio.suffix == ".npz" else score(audio, options.model)
+        if not text.strip():
+            raise ValueError(f"{options.text} is empty")
+        scored = load_scores(audio) if audio.suffix == ".npz" else score(audio, options.model)
         if options.save_scores:
             np.savez(options.save_scores, **scored)
         words = align(scored, text)

@@ -84,11 +84,32 @@ def test_alignment_takes_text_as_people_type_it(align, tmp_path):
     assert (tmp_path / "words.png").read_bytes().startswith(b"\x89PNG")
     align(b"cafe & ok bye", "words.vtt")
     assert (tmp_path / "words.vtt").read_text() == (
-        "WEBVTT\n\n00:00:00.040 --> 00:00:00.500\ncafe &amp; ok\n\n"
-        "00:01:00.520 --> 00:01:00.580\nbye\n"
+        "WEBVTT\n\n00:00:00.040 --> 00:00:01.040\ncafe &amp; ok\n\n"
+        "00:01:00.520 --> 00:01:01.520\nbye\n"
     )
 
 
+def test_alignment_parts_words_at_dashes_and_drops_quotation_marks(align, tmp_path):
+    align("('cafe'),\u2014it's...fortytwo/ok. 7 bye. 8".encode(), "words.ctm")
+    rows = [line.split()[4:] for line in (tmp_path / "words.ctm").read_text("utf-8").splitlines()]
+    words = ["('cafe'),\u2014", "it's...", "fortytwo/", "ok.", "7_bye._8"]
+    assert rows == [[word, "1.00"] for word in words]
+
+
+def test_a_short_subtitle_stays_until_the_next(align, tmp_path):
+    align(b"cafe. it's fortytwo ok bye", "words.vtt")
+    assert "00:00:00.040 --> 00:00:00.160\ncafe.\n" in (tmp_path / "words.vtt").read_text()
+
+
+def test_alignment_names_bad_scores(align, tmp_path):
+    scores = tmp_path / "a talk.npz"
+    np.savez(scores, other=[1])
+    assert "not what --save-scores writes" in align(b"cafe", "words.ctm", 1)
+    scores.write_bytes(b"")
+    assert "not what --save-scores writes" in align(b"cafe", "words.ctm", 1)
+
+
 def test_alignment_names_a_bad_text(align):
+    assert "text is empty" in align(b" \n", "words.ctm", 1)
     assert "text is not UTF-8" in align("caf\u00e9 ok".encode("utf-16"), "words.ctm", 1)
     assert "need at least" in align(b"cafe " * 1000, "words.ctm", 1)
