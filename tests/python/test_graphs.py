@@ -190,6 +190,10 @@ def test_sources(tmp_path):
         nativeops.read_fsa(text)
     with pytest.raises(FileNotFoundError, match="parse_fsa"):
         nativeops.read_fsa(WORDS)
+    with pytest.raises(ValueError, match="use read_fsa"):
+        nativeops.parse_fsa(str(path))
+    with path.open(encoding="utf-8") as text, pytest.raises(ValueError, match="open it with 'rb'"):
+        nativeops.read_fsa(text)
     with pytest.raises(TypeError, match="text must be"):
         nativeops.parse_fsa(path)
     with pytest.raises(ValueError, match="format must be one of 'openfst', 'k2'"):
@@ -236,6 +240,7 @@ def test_a_lexicons_outputs_are_the_words_positions():
     [
         ([["a"], ["a", "d"]], LEXICON, {}, r"transcripts\[1\] has the word 'd'"),
         (["a b"], LEXICON, {}, r"transcripts\[0\] must be a list of words"),
+        ([["a"]], "lexicon.txt", {}, "lexicon must be a dict"),
         *(
             ([["a"]], {"a": entry}, {}, r"lexicon\['a'\] is .* a list of pronunciations")
             for entry in ([], [[]], [1, 2], [[-1]], [[1.5]], [["AH"]], [[2**31]])

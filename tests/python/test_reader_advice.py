@@ -30,7 +30,7 @@ def advice(read):
     def advice(text, **options):
         with pytest.raises(ValueError, match="`") as refusal:
             read(text, **options)
-        return re.search("`(.+)`", str(refusal.value))[1]
+        return re.search("`(.+?)`", str(refusal.value))[1]
 
     return advice
 
@@ -78,6 +78,21 @@ def test_removing_epsilons_keeps_the_sum_or_the_best_path(read, text, acceptor, 
 def test_a_cycle_of_epsilons(read, advice, text, expected):
     removed = shell(advice(text, epsilons="sum"), text)
     assert loss(read(removed)) == pytest.approx(expected, abs=1e-5)
+
+
+@needs_openfst
+def test_a_cycle_of_epsilons_can_go_and_leave_the_words(read):
+    text = "0 0 0 0 0.5\n0 1 1 7 2\n1\n"
+    with pytest.raises(ValueError, match="cycle") as refusal:
+        read(text, epsilons="best")
+    fsa = read(shell(re.search("best path.*`(.+)`", str(refusal.value))[1], text), epsilons="best")
+    best = nativeops.viterbi(np.zeros((1, 1, 1)), fsa, kind="cost")
+    assert (best.cost[0], fsa.outputs(best.edges[:, 0])) == (2, [(0, 7)])
+
+
+def test_a_c_strings_terminator_is_named(read):
+    with pytest.raises(ValueError, match="terminator"):
+        read("0 1 1 1\n1\n\0")
 
 
 @needs_openfst

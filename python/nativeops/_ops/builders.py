@@ -158,6 +158,8 @@ def lexicon_fsa(
         loop: the cost of staying on a label.
         forward: the cost of entering one.
     """
+    if isinstance(lexicon, str | bytes | os.PathLike):
+        raise TypeError(f"lexicon must be a dict from words to pronunciations, got {lexicon!r}")
     # Each word is a slot of alternatives, and so is each place for silence.
     pauses = [] if silence is None else [[[], [convert.integer("silence", silence)]]]
     if silence is not None and not 0 <= silence < 2**31:
@@ -215,6 +217,8 @@ def parse_fsa(
     """
     if not isinstance(text, str | bytes | bytearray):
         raise TypeError(f"text must be a str or bytes, got {type(text).__name__}")
+    if isinstance(text, str) and "\n" not in text and not text.isdigit() and os.path.lexists(text):
+        raise ValueError(f"text is the name of a file, {text!r}: for that, use read_fsa")
     offset = 0 if label_offset is None else convert.integer("label_offset", label_offset)
     options = {
         "acceptor": convert.flag("acceptor", acceptor),
@@ -239,11 +243,13 @@ def read_fsa(
     """`parse_fsa` for a file, by its path or already open."""
     if isinstance(path, str) and "\n" in path and not os.path.lexists(path):
         raise FileNotFoundError("path has several lines: for an automaton's text, use parse_fsa")
-    text = path.read() if hasattr(path, "read") else Path(path).read_bytes()
+    name = getattr(path, "name", "the file") if hasattr(path, "read") else path
     try:
+        text = path.read() if hasattr(path, "read") else Path(path).read_bytes()
         return parse_fsa(text, acceptor, label_offset, format=format, epsilons=epsilons)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{name} is not {error.encoding} text: open it with 'rb'") from None
     except ValueError as error:
-        name = getattr(path, "name", "the file") if hasattr(path, "read") else path
         raise ValueError(f"{name}: {error}") from None
 
 

@@ -135,10 +135,11 @@ class Removal {
     const auto open = [&](int32_t s) {
       if (states_[s].mark == Mark::kOpen) {
         fail(NOPS_ERROR_PARSE, "the state ", numbers_[s],
-             " lies on a cycle of epsilons, which takes no frame. Take an edge off it; or, for "
-             "the sum over paths, let OpenFst add up its rounds: `fstcompile --arc_type=log64 | "
-             "fstproject | fstrmepsilon --delta=1e-12 | fstprint`, where an acceptor needs "
-             "--acceptor in the first and the last command");
+             " lies on a cycle of epsilons, which takes no frame. Take an edge off it, or let "
+             "OpenFst remove it. For the sum over paths, which drops the output labels: "
+             "`fstcompile --arc_type=log64 | fstproject | fstrmepsilon --delta=1e-12 | fstprint`. "
+             "For the best path, if the cycle has no output label: `fstcompile | fstrmepsilon | "
+             "fstprint`. An acceptor needs --acceptor in the first and the last command");
       }
       if (states_[s].mark != Mark::kNew) return;
       states_[s].mark = Mark::kOpen;

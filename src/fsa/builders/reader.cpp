@@ -104,7 +104,11 @@ class Reader {
   }
 
   void read_line(std::string_view line) {
-    if (line.find('\0') != line.npos) refuse("a zero byte: this is a binary file, not text");
+    if (const size_t zero = line.find('\0'); zero != line.npos) {
+      refuse(&line[zero] == &text_.back()
+                 ? "a zero byte ends the text; leave a C string's terminator out of its size"
+                 : "a zero byte: this is a binary file, not text");
+    }
     Fields fields;
     const size_t count = split(line, fields);
     if (count == 0) return;
