@@ -6,7 +6,8 @@ endif
 test_dependencies = [catch2, openmp, threads]
 sanitized = get_option('b_sanitize') != 'none'
 test_workdir = meson.project_source_root()
-test_env = {'OMP_WAIT_POLICY': 'passive'}
+# LLVM's OpenMP would reset the floating-point modes that a test gives to its workers.
+test_env = {'OMP_WAIT_POLICY': 'passive', 'KMP_INHERIT_FP_CONTROL': 'false'}
 if meson.is_cross_build()
   test_env += {'NATIVEOPS_TEST_SLOW': '1'}
 endif

@@ -12,7 +12,7 @@ namespace nops {
 template <class... Factors>
 int64_t checked_product(Factors... factors) {
   int64_t product = 1;
-  if (((factors == 0) || ...)) return 0;
+  if ((!factors || ...)) return 0;
   if ((__builtin_mul_overflow(product, factors, &product) || ...) || product > kMaxBytes) {
     fail(NOPS_ERROR_TOO_LARGE, "the size of the workspace overflows: it is above 2^56 bytes");
   }

@@ -61,7 +61,7 @@ void watch_for_segfaults() {
 
 }  // namespace
 
-[[gnu::no_sanitize("address", "undefined")]] void poison(void* data, size_t bytes) {
+__attribute__((no_sanitize("address", "undefined"))) void poison(void* data, size_t bytes) {
   auto* words = static_cast<uint32_t*>(data);
   for (size_t i = 0; i < bytes / sizeof kPoison; ++i) words[i] = kPoison;
 }

@@ -1,5 +1,6 @@
 // The lexicon builder has each path of each reading's HMM, once.
 #include <algorithm>
+#include <cmath>
 #include <span>
 
 #include "tests/fsa/builders/calls.h"
