@@ -59,10 +59,8 @@ def score(audio: Path, name: str) -> dict[str, Any]:
 
     @torch.inference_mode()
     def listen(samples: np.ndarray) -> torch.Tensor:
-        logits: torch.Tensor = model(**features(samples, sampling_rate=rate, return_tensors="pt"))[
-            0
-        ]
-        return logits[0].log_softmax(-1)
+        inputs = features(samples, sampling_rate=rate, return_tensors="pt")
+        return torch.log_softmax(model(**inputs).logits[0], -1)
 
     # The samples per frame are measured: a model's configuration leaves out its adapter's stride.
     once, twice = (len(listen(np.zeros(n * PROBE_SAMPLES, np.float32))) for n in (1, 2))
@@ -86,7 +84,7 @@ def score(audio: Path, name: str) -> dict[str, Any]:
 def load_scores(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as saved:
-            return {**saved, "log_probs": saved["log_probs"], "vocabulary": saved["vocabulary"]}
+            return {name: saved[name] for name in {"log_probs", "vocabulary", *saved}}
     except (zipfile.BadZipFile, KeyError) as error:
         raise ValueError(f"{path} is not what --save-scores writes: {error}") from None
 
@@ -115,7 +113,7 @@ def align(scored: dict[str, Any], text: str) -> list[Word]:
             texts.append(waiting + word)
             spellings.append(spelling)
             waiting = ""
-        elif texts and not waiting and not texts[-1].endswith(SENTENCE_ENDS):
+        elif texts and not texts[-1].endswith(SENTENCE_ENDS):
             texts[-1] += f" {word}"
         else:
             waiting += f"{word} "
@@ -155,10 +153,8 @@ def as_webvtt(words: list[Word]) -> str:
     cues = words[:1]
     for word in words[1:]:
         longer = cues[-1]._replace(text=f"{cues[-1].text} {word.text}", end=word.end)
-        ended = word.start - cues[-1].end >= CUE_PAUSE_SECONDS or cues[-1].text.endswith(
-            SENTENCE_ENDS
-        )
-        if ended or len(longer.text) > CUE_LETTERS:
+        paused = word.start - cues[-1].end >= CUE_PAUSE_SECONDS
+        if paused or cues[-1].text.endswith(SENTENCE_ENDS) or len(longer.text) > CUE_LETTERS:
             cues.append(word)
         else:
             cues[-1] = longer
