@@ -28,7 +28,7 @@ threads = dependency('threads')
 # Highway is used header-only, with a kernel table of our own.
 highway = dependency('libhwy').partial_dependency(compile_args: true, includes: true)
 
-subdir('kernels')  # simd_objects, simd_defines, cuda_kernels
+subdir('kernels')  # simd_objects, simd_defines, scalar_sources, cuda_kernels
 subdir('src')  # host_sources, cuda_host_sources
 subdir('src/core/cpu')  # blas_sources, blas_dependencies
 subdir('capi')  # capi_sources
@@ -38,7 +38,7 @@ subdir('kernels/core/cuda')  # with_cuda, cuda_sources, cuda_dependencies
 core_dependencies = [openmp, threads, cpp.find_library('dl', required: false)]
 core = static_library(
   'core',
-  capi_sources + host_sources,
+  capi_sources + host_sources + scalar_sources,
   objects: simd_objects,
   cpp_args: simd_defines,
   include_directories: private_include,
@@ -66,7 +66,7 @@ meson.override_dependency('nativeops', nativeops_dep)
 install_headers('include/nativeops/nativeops.h', subdir: 'nativeops')
 import('pkgconfig').generate(
   nativeops,
-  description: 'LSTM and automaton kernels for the CPU and CUDA',
+  description: 'LSTM, automaton and transducer kernels for the CPU and CUDA',
   libraries_private: static_link_args,
 )
 

@@ -48,3 +48,19 @@ Struct own_copy(const Struct* given, const char* name = "args") {
 }
 
 }  // namespace nops::capi
+
+// Defines nops_<name> and its size query, over <family>_op_run and <family>_op_sizes.
+#define NOPS_EXPORT(family, name, Args, gradient)                                              \
+  nops_status nops_##name##_sizes(const nops_context* context, const Args* args,               \
+                                  nops_sizes* sizes) {                                         \
+    return nops::capi::guarded(#name, [&] {                                                    \
+      Args copy = nops::capi::own_copy(args);                                                  \
+      nops::capi::required(sizes, "sizes") = nops::family##_op_sizes(context, copy, gradient); \
+    });                                                                                        \
+  }                                                                                            \
+  nops_status nops_##name(nops_context* context, const Args* args) {                           \
+    return nops::capi::guarded(#name, [&] {                                                    \
+      Args copy = nops::capi::own_copy(args);                                                  \
+      nops::family##_op_run(nops::capi::required(context, "context"), copy, gradient);         \
+    });                                                                                        \
+  }

@@ -3,6 +3,7 @@
 
 #include "src/fsa/signatures.h"
 #include "src/lstm/signatures.h"
+#include "src/transducer/signatures.h"
 
 namespace nops {
 namespace {
@@ -76,6 +77,13 @@ constexpr Description kDescriptions[] = {
     NOPS_DESCRIBE(fast_baum_welch, nops_fast_baum_welch_args, kBaumWelch, 0),
     NOPS_DESCRIBE(viterbi, nops_viterbi_args, kViterbi, 0),
     NOPS_DESCRIBE(ctc_align, nops_ctc_align_args, kCtcAlign, 0),
+    NOPS_DESCRIBE(transducer_loss, nops_transducer_loss_args, kTransducerLoss, 0,
+                  "transducer_loss_gradient"),
+    NOPS_DESCRIBE(transducer_loss_gradient, nops_transducer_loss_args, kTransducerLoss, 1),
+    NOPS_DESCRIBE(transducer_align, nops_transducer_align_args, kTransducerAlign, 0),
+    NOPS_DESCRIBE(joint_transducer_loss, nops_joint_transducer_loss_args, kJointLoss, 0,
+                  "joint_transducer_loss_gradient"),
+    NOPS_DESCRIBE(joint_transducer_loss_gradient, nops_joint_transducer_loss_args, kJointLoss, 1),
     NOPS_DESCRIBE(scale_gradient, nops_scale_gradient_args, kScale, 0),
     NOPS_DESCRIBE(lstm_pack, nops_lstm_pack_args, kLstmPack, 0),
 };

@@ -6,6 +6,7 @@ capi_sources = files(
   'descriptions.cpp',
   'lstm.cpp',
   'tensors.cpp',
+  'transducer.cpp',
 )
 
 export_map = files('nativeops.map')

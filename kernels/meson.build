@@ -20,7 +20,11 @@ simd_sources = files(
   'lstm/cpu/forward.cpp',
   'lstm/cpu/gradients.cpp',
   'lstm/cpu/pack.cpp',
+  'transducer/cpu/joint.cpp',
+  'transducer/cpu/loss.cpp',
 )
+# The same for every path.
+scalar_sources = files('transducer/cpu/sweeps.cpp')
 
 simd_objects = []
 simd_defines = []
@@ -56,4 +60,6 @@ cuda_kernels = [
   'lstm/cuda/cells.cu',
   'lstm/cuda/persistent.cu',
   'lstm/cuda/rows.cu',
+  'transducer/cuda/joiner.cu',
+  'transducer/cuda/lattice.cu',
 ]

@@ -24,6 +24,8 @@ host_sources = files(
   'lstm/cpu/packed.cpp',
   'lstm/cpu/plan.cpp',
   'lstm/operations.cpp',
+  'transducer/cpu/plan.cpp',
+  'transducer/operations.cpp',
 )
 
 # Plain C++, compiled against the CUDA headers for the library and against the emulator's for tests.
@@ -35,5 +37,6 @@ cuda_host_sources = files(
   'fsa/cuda/plan.cpp',
   'lstm/cuda/persistent_plan.cpp',
   'lstm/cuda/plan.cpp',
+  'transducer/cuda/plan.cpp',
 )
 no_cuda_sources = files('core/no_cuda.cpp')

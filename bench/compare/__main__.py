@@ -17,6 +17,7 @@ from .lstm import lstm
 from .measure import DisagreementError, Row, Workload, measure, sgemm_flops
 from .streaming import streaming
 from .sweep import TARGET, settings, sweep
+from .transducer import joint, rnnt
 
 WORKLOAD_SECONDS = 4.0
 
@@ -39,6 +40,10 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "hour": lambda: speech(12, {"viterbi": 20}),
     "noise": lambda: noise(70000, 30, 15500, target=3),
     "lexicon": lambda: lexicon(500, 32, 40, 20),
+    "rnnt-bpe": lambda: rnnt(4, 320, 68, 500, target=25, tdt_slowdown=2),
+    "rnnt-chars": lambda: rnnt(16, 150, 40, 29, target=25),
+    "rnnt-wide": lambda: rnnt(2, 200, 50, 5000, target=25),
+    "joint": lambda: joint(4, 320, 68, 500, 512, target=4),
 }
 
 

@@ -31,7 +31,7 @@ class Contender:
     """One way to do a workload. Only `run` is timed; `results` names what it returned."""
 
     run: Callable[[], Any]
-    results: Callable[[Any], Results]
+    results: Callable[[Any], Results] | None  # None for a variant that computes something else
     # The workload's size over the size that this contender is given. Its time is multiplied by it.
     scale: float = 1.0
     # Idle time around each run, for a contender with a thread pool of its own. OpenMP's workers
@@ -194,13 +194,14 @@ def measure(
         start = time.perf_counter()
         returned = contender.run()
         warm[key] = time.perf_counter() - start
-        results[key] = contender.results(returned)
+        if contender.results:
+            results[key] = contender.results(returned)
     _check_agreement(workload, results)
 
     errors, peaks = {}, {}
     if not times_only:
         reference = workload.reference()
-        errors = {key: workload.error(results[key], reference) for key in contenders}
+        errors = {key: workload.error(results[key], reference) for key in results}
         peaks = {key: _peak_bytes(contender.run) for key, contender in contenders.items()}
     results.clear()
 

@@ -18,10 +18,10 @@ from .measure import OURS, Row
 LEGEND = """\
 Times are medians of interleaved runs of the whole Python call; the ratio is the peer's over ours.
 Ceiling: the least time over ours. For an LSTM that is its real frames' arithmetic at the rate of a
-large sgemm, and for an automaton one copy of its scores. Memory: the rise of resident memory in one
-call. Error against float64: for an LSTM the largest relative 2-norm over the output and gradients,
-for an automaton the largest absolute error of the gradient, and for an alignment its cost over the
-best. Pairs are ours / the peer's.
+large sgemm, for the joint loss three products over its real nodes, and for other losses one copy of
+their scores. Memory: the rise of resident memory in one call. Error against float64: for an LSTM
+and the joint loss the largest relative 2-norm of a result, for other losses the largest absolute
+error of the gradient, and for an alignment its cost over the best. Pairs are ours / the peer's.
 On wsj, RETURNN runs 50 frames of 4 sequences, and its time is scaled by edges and frames."""
 
 
@@ -48,7 +48,9 @@ def _label(row: Row) -> str:
 
 
 def _peer(row: Row) -> str:
-    return "lstm2" if row.peer.name == OURS else row.peer.name
+    if row.peer.name == OURS:
+        return "RNN-T" if row.ours.name == "TDT" else "lstm2"
+    return row.peer.name
 
 
 def _time(seconds: float) -> str:

@@ -1,7 +1,9 @@
-/* libnativeops: LSTM and automaton kernels for the CPU and CUDA. SPDX-License-Identifier: MIT
+/* libnativeops: LSTM, automaton and transducer kernels for the CPU and CUDA.
+ * SPDX-License-Identifier: MIT
  *
  * T frames, B sequences, H cells, I input width, D labels, E edges, L target length. Tensors are
- * time-major. A cost is a negative natural logarithm: 0 is certain, +inf impossible.
+ * time-major, but for the transducers. A cost is a negative natural logarithm: 0 is certain, +inf
+ * impossible.
  *
  * Every operation has an argument struct, a size query and a run function:
  *
@@ -84,7 +86,7 @@ enum { NOPS_MEMORY_HOST = 0, NOPS_MEMORY_CUDA = 1 };
 /* A view of the caller's memory. Frozen.
  *
  * Strides count elements. They are free (negative too, and zero for inputs), except that the last
- * stride is 1 where it runs over H, 4H, I or D, and that LSTM weight matrices and their gradients
+ * stride is 1 where it runs over H, 4H, I, J or D, and that weight matrices and their gradients
  * are row-major or column-major. A buffer is a dense uint8 vector: see nops_bytes. */
 typedef struct nops_tensor {
   void* data;     /* may be null in a size query, and for a tensor without elements */
@@ -136,7 +138,7 @@ enum {
   NOPS_LSTM_PATH_DEFAULT = 0,
   NOPS_LSTM_PATH_PER_FRAME = 1,  /* one matrix product and one fused kernel per frame */
   NOPS_LSTM_PATH_PERSISTENT = 2, /* the time loop in one launch, where that fits and should win */
-  NOPS_LSTM_PATH_NONE = 3        /* for the automata alone: cuBLAS is neither needed nor loaded */
+  NOPS_LSTM_PATH_NONE = 3        /* cuBLAS is not loaded, so there are no LSTMs and no joint loss */
 };
 
 typedef struct nops_context_options {
@@ -479,6 +481,124 @@ NOPS_API nops_status nops_scale_gradient_sizes(const nops_context* context,
                                                nops_sizes* sizes);
 NOPS_API nops_status nops_scale_gradient(nops_context* context,
                                          const nops_scale_gradient_args* args);
+
+/* ---- Transducers ---------------------------------------------------------------------------- */
+
+/* Node (t, u) has seen t frames and emitted u labels, and the row scores[b, t, u] prices its edges.
+ * Paths go from (0, 0) to (lengths[b], target_lens[b]); no edge leaves a node whose t is the
+ * length.
+ *
+ *                      a blank leads to          the label targets[b, u] leads to
+ *   standard (RNN-T)   (t+1, u)                  (t, u+1)
+ *   monotonic          (t+1, u)                  (t+1, u+1)
+ *   durations (TDT)    (t+d, u) for each d > 0   (t+d, u+1) for each d with t+d < the length
+ *
+ * With K durations, a row's last K entries price them, and as logits have a softmax of their own.
+ * The loss, its gradient and the statuses are defined as for full_sum. */
+typedef struct nops_transducer_loss_args {
+  uint64_t struct_size;
+  int32_t kind;
+  int32_t blank;
+  int32_t monotonic;   /* non-zero for that lattice */
+  float sigma;         /* with durations: added to every edge's cost */
+  float delay_penalty; /* takes delay_penalty ((length - 1) / 2 - t) off each label edge's cost */
+  float clamp;         /* if above 0, it bounds each element of the gradient before d_loss */
+  nops_tensor scores;  /* (B, T, L+1, D+K) */
+  nops_tensor lengths; /* (B) int32 in 0..T; T when absent */
+  nops_tensor targets; /* (B, L) int32 in 0..D-1, never blank; ignored past target_lens */
+  nops_tensor target_lens; /* (B) int32 in 0..L; L when absent */
+  nops_tensor durations;   /* (K) int32, optional: distinct, at least 0, and one above 0 */
+  nops_tensor loss;        /* out (B) */
+  nops_tensor status;      /* out (B) int32, optional */
+
+  nops_tensor d_loss;   /* (B), ones when absent */
+  nops_tensor d_scores; /* out (B, T, L+1, D+K), optional. It may be `scores` itself */
+
+  nops_tensor scratch; /* also the memory budget: a smaller one takes fewer sequences at once */
+  void* stream;
+} nops_transducer_loss_args;
+
+NOPS_API nops_status nops_transducer_loss_sizes(const nops_context* context,
+                                                const nops_transducer_loss_args* args,
+                                                nops_sizes* sizes);
+NOPS_API nops_status nops_transducer_loss(nops_context* context,
+                                          const nops_transducer_loss_args* args);
+NOPS_API nops_status nops_transducer_loss_gradient_sizes(const nops_context* context,
+                                                         const nops_transducer_loss_args* args,
+                                                         nops_sizes* sizes);
+NOPS_API nops_status nops_transducer_loss_gradient(nops_context* context,
+                                                   const nops_transducer_loss_args* args);
+
+/* The cheapest path through transducer_loss's lattice. */
+typedef struct nops_transducer_align_args {
+  uint64_t struct_size;
+  int32_t kind;
+  int32_t blank;
+  int32_t monotonic;
+  float sigma;
+  float delay_penalty;
+  int32_t reserved;
+  nops_tensor scores;
+  nops_tensor lengths;
+  nops_tensor targets;
+  nops_tensor target_lens;
+  nops_tensor durations;
+  nops_tensor frames; /* out (B, L) int32, optional: each label's t; -1 in padding and unless OK */
+  nops_tensor cost;   /* out (B), as full_sum's loss */
+  nops_tensor status; /* out (B) int32, optional */
+  nops_tensor scratch;
+  void* stream;
+} nops_transducer_align_args;
+
+NOPS_API nops_status nops_transducer_align_sizes(const nops_context* context,
+                                                 const nops_transducer_align_args* args,
+                                                 nops_sizes* sizes);
+NOPS_API nops_status nops_transducer_align(nops_context* context,
+                                           const nops_transducer_align_args* args);
+
+enum { NOPS_ACTIVATION_TANH = 0, NOPS_ACTIVATION_RELU = 1 };
+
+/* transducer_loss on the logits
+ *
+ *   activation(encoder[b, t] + predictor[b, u]) weight^T + bias
+ *
+ * of which it holds only a tile at a time. `weight` and d_weight are row-major or column-major.
+ * Only the sequences whose status is OK count in d_weight and d_bias. */
+typedef struct nops_joint_transducer_loss_args {
+  uint64_t struct_size;
+  int32_t activation; /* NOPS_ACTIVATION_* */
+  int32_t blank;
+  int32_t monotonic;
+  float delay_penalty;
+  nops_tensor encoder;   /* (B, T, J) */
+  nops_tensor predictor; /* (B, L+1, J) */
+  nops_tensor weight;    /* (D, J) */
+  nops_tensor bias;      /* (D), zero when absent */
+  nops_tensor lengths;
+  nops_tensor targets;
+  nops_tensor target_lens;
+  nops_tensor loss;   /* out (B) */
+  nops_tensor status; /* out (B) int32, optional */
+
+  nops_tensor d_loss;    /* (B), ones when absent */
+  nops_tensor d_encoder; /* the gradient's outputs, each optional */
+  nops_tensor d_predictor;
+  nops_tensor d_weight;
+  nops_tensor d_bias;
+
+  nops_tensor scratch; /* also the memory budget */
+  void* stream;
+} nops_joint_transducer_loss_args;
+
+NOPS_API nops_status nops_joint_transducer_loss_sizes(const nops_context* context,
+                                                      const nops_joint_transducer_loss_args* args,
+                                                      nops_sizes* sizes);
+NOPS_API nops_status nops_joint_transducer_loss(nops_context* context,
+                                                const nops_joint_transducer_loss_args* args);
+NOPS_API nops_status nops_joint_transducer_loss_gradient_sizes(
+    const nops_context* context, const nops_joint_transducer_loss_args* args, nops_sizes* sizes);
+NOPS_API nops_status nops_joint_transducer_loss_gradient(
+    nops_context* context, const nops_joint_transducer_loss_args* args);
 
 /* ---- Builders ------------------------------------------------------------------------------- */
 

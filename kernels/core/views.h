@@ -31,6 +31,9 @@ struct Matrix {
   NOPS_HOST_DEVICE T* row(int64_t i) const { return data + i * row_stride; }
   NOPS_HOST_DEVICE T& operator()(int64_t i, int64_t j) const { return row(i)[j * column_stride]; }
   NOPS_HOST_DEVICE Matrix transposed() const { return {data, column_stride, row_stride, present}; }
+  NOPS_HOST_DEVICE Matrix<const T> read_only() const {
+    return {data, row_stride, column_stride, present};
+  }
   NOPS_HOST_DEVICE Matrix from(int64_t i, int64_t j) const {
     return {&(*this)(i, j), row_stride, column_stride, present};
   }

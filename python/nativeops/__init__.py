@@ -1,7 +1,8 @@
-"""LSTM and automaton kernels for NumPy arrays. `nativeops.torch` adapts them to PyTorch.
+"""LSTM, automaton and transducer kernels for NumPy. `nativeops.torch` adapts them to PyTorch.
 
 T frames, B sequences, H cells, I input width, D labels, E edges, L target length. Arrays are
-time-major, and results float32 or int32. A cost is a negative natural logarithm.
+time-major but for the transducers, and results float32 or int32. A cost is a negative natural
+logarithm.
 """
 
 import sys
@@ -44,6 +45,14 @@ from nativeops._ops.lstm import (
     lstm_lowmem,
 )
 from nativeops._ops.packed import PackedLstmWeights, pack_lstm_weights
+from nativeops._ops.transducer import (
+    JointTransducerResult,
+    TransducerAlignResult,
+    TransducerResult,
+    joint_transducer_loss,
+    transducer_align,
+    transducer_loss,
+)
 
 __version__ = VERSION
 
@@ -54,6 +63,7 @@ __all__ = [
     "DeviceError",
     "Fsa",
     "FullSumResult",
+    "JointTransducerResult",
     "LstmGradients",
     "LstmResult",
     "NotFiniteError",
@@ -61,6 +71,8 @@ __all__ = [
     "Recording",
     "ReplayedCall",
     "Status",
+    "TransducerAlignResult",
+    "TransducerResult",
     "ViterbiResult",
     "WordSpan",
     "align_words",
@@ -75,6 +87,7 @@ __all__ = [
     "full_sum",
     "get_num_threads",
     "hmm_fsa",
+    "joint_transducer_loss",
     "lexicon_fsa",
     "load_dump",
     "lstm2",
@@ -90,6 +103,8 @@ __all__ = [
     "save_dump",
     "set_num_threads",
     "staircase_fsa",
+    "transducer_align",
+    "transducer_loss",
     "viterbi",
 ]
 

@@ -7,6 +7,7 @@
 
 #include "kernels/fsa/params.h"
 #include "kernels/lstm/params.h"
+#include "kernels/transducer/params.h"
 #include "nativeops/nativeops.h"
 #include "src/core/error.h"
 
@@ -43,6 +44,7 @@ class Sizer {
   virtual ~Sizer() = default;
   [[nodiscard]] virtual ScratchSizes scratch_sizes(LstmCalls calls) const = 0;
   [[nodiscard]] virtual ScratchSizes scratch_sizes(const FsaParams& params) const = 0;
+  [[nodiscard]] virtual ScratchSizes scratch_sizes(const TransducerParams& params) const = 0;
 };
 
 class Backend : public Sizer {
@@ -50,6 +52,7 @@ class Backend : public Sizer {
   // `scratch` has at least the minimum size.
   virtual void run(LstmCalls calls, Buffer scratch, void* stream) = 0;
   virtual void run(const FsaParams& params, Buffer scratch, void* stream) = 0;
+  virtual void run(const TransducerParams& params, Buffer scratch, void* stream) = 0;
   virtual void run(const ScaleParams& params, void* stream) = 0;
 
   // For the checked mode: waits for the stream, then copies from the backend's memory to the host.

@@ -29,6 +29,8 @@ struct FiniteCheck {
   void* stream;
   std::function<bool(int64_t t, int64_t b)> is_real;
   float impossible_score = 0;  // the infinity that Values::kScores allows
+  // For the axis L+1, where that has padding.
+  std::function<bool(int64_t u, int64_t b)> is_real_position = {};
 
   // Checks the inputs, calls `run`, and checks the outputs.
   void around(const std::function<void()>& run) const;

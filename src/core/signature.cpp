@@ -148,15 +148,19 @@ void Signature::refuse_shape(const Argument& argument) const {
   const nops_tensor& given = tensor(argument);
   std::array<int64_t, kMaxRank> expected{};
   bool known = true;
+  std::string hint;  // the letters that have a value, where not all of them do
   for (int32_t i = 0; i < argument.shape.rank; ++i) {
     const Shape::Axis axis = argument.shape.axes[i];
+    if (is_named(axis) && extents_[axis.symbol - 'A'] >= 0) {
+      hint += concat(hint.empty() ? ", where " : ", ", axis.symbol, " = ", extent(axis.symbol));
+    }
     expected[i] = factor_of(axis) * (is_named(axis) ? extents_[axis.symbol - 'A'] : 1);
     known = known && expected[i] >= 0 && axis.symbol != '?';
     expected[i] += axis.extra;
   }
   refuse(NOPS_ERROR_SHAPE, argument, "has shape ", tuple_text(given.shape, given.rank),
          ", expected (", argument.shape.text, ")",
-         known ? " = " + tuple_text(expected.data(), argument.shape.rank) : "");
+         known ? " = " + tuple_text(expected.data(), argument.shape.rank) : hint);
 }
 
 void Signature::check_strides(const Argument& argument) const {

@@ -112,6 +112,11 @@ using enum Values;
 
 // The first two fields of an Argument or an Option.
 #define NOPS_FIELD(Struct, field) #field, offsetof(Struct, field)
+// Options of many tables. Each table defines F(field) as NOPS_FIELD for its struct.
+#define NOPS_KIND \
+  { F(kind), NOPS_ARGUMENT_INT32, kIn, "cost=1 log_prob=2 logits=3" }
+#define NOPS_STREAM \
+  { F(stream), NOPS_ARGUMENT_STREAM }
 
 enum class Purpose : uint8_t {
   kQuery,  // shapes only: no data, no buffers, and outputs may be absent

@@ -7,7 +7,7 @@
 #include "src/core/error.h"
 #include "src/core/finite_check.h"
 #include "src/core/limits.h"
-#include "src/core/tensor.h"
+#include "src/core/score_checks.h"
 #include "src/fsa/arrays.h"
 #include "src/fsa/signatures.h"
 
@@ -41,11 +41,7 @@ constexpr std::span<const Argument> table_of(const nops_ctc_align_args& /*args*/
 template <class Args>
 Common read_scores(FsaParams& params, const Args& args) {
   check_reserved(args.reserved);
-  if (args.kind < NOPS_KIND_COST || args.kind > NOPS_KIND_LOGITS) {
-    fail(NOPS_ERROR_VALUE, "kind is ", args.kind,
-         ", expected NOPS_KIND_COST, NOPS_KIND_LOG_PROB or NOPS_KIND_LOGITS");
-  }
-  params.kind = static_cast<ScoreKind>(args.kind - NOPS_KIND_COST);
+  params.kind = checked_kind(args.kind);
   return {.scores = args.scores, .lengths = args.lengths};
 }
 
@@ -164,19 +160,6 @@ void check_leading_ones(const FsaParams& params) {
       if (value == 0 || (value == 1 && (t == 0 || mask(t - 1, b) == 1))) continue;
       fail(NOPS_ERROR_VALUE, "float_idx[", t, ", ", b, "] is ", value,
            value == 1 ? " after a 0" : "", "; each sequence must have ones, then zeros");
-    }
-  }
-}
-
-void check_targets(const FsaParams& params) {
-  for (int64_t b = 0; b < params.sequences; ++b) {
-    const int64_t length =
-        params.target_lens.present ? params.target_lens[b] : params.max_target_len;
-    for (int64_t i = 0; i < length; ++i) {
-      const int32_t label = params.targets(b, i);
-      if (label >= 0 && label < params.labels && label != params.blank) continue;
-      fail(NOPS_ERROR_INDEX, "targets[", b, ", ", i, "] is ", label,
-           label == params.blank ? ", the blank" : concat(", outside 0..", params.labels - 1));
     }
   }
 }

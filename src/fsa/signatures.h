@@ -6,8 +6,6 @@
 namespace nops::signatures {
 
 // clang-format off
-#define NOPS_KIND {F(kind), NOPS_ARGUMENT_INT32, kIn, "cost=1 log_prob=2 logits=3"}
-#define NOPS_STREAM {F(stream), NOPS_ARGUMENT_STREAM}
 #define NOPS_BOUNDS                                                      \
     {F(fsa.bounds.sequences),   NOPS_ARGUMENT_INT64, kIn},               \
     {F(fsa.bounds.edges),       NOPS_ARGUMENT_INT64, kIn, nullptr, "E"}, \
@@ -112,8 +110,6 @@ inline constexpr Argument kScaleTensors[] = {
 inline constexpr Option kScaleOptions[] = {NOPS_STREAM};
 inline constexpr Tables kScale = {kScaleTensors, kScaleOptions};
 #undef F
-#undef NOPS_KIND
-#undef NOPS_STREAM
 #undef NOPS_BOUNDS
 // clang-format on
 

@@ -139,7 +139,7 @@ cublasStatus_t cublasSgemm_v2(cublasHandle_t handle, cublasOperation_t a_operati
     const auto right =
         emu::matrix_of(emu::in_precision(state.mode, b_range, b_copy), b_operation, ldb);
     nops::cpu::simd_path(NOPS_SIMD_BEST)
-        .kernels.gemm({m, n, k, left, right, {c, 1, ldc, true}, accumulate});
+        .kernels.multiply({m, n, k, left, right, {c, 1, ldc, true}, accumulate}, nullptr);
     emu::poison(state.workspace, std::min(state.workspace_bytes, emu::kWorkspaceAlignment));
   });
   return CUBLAS_STATUS_SUCCESS;

@@ -123,8 +123,8 @@ from nativeops._core.context import context_for
 from nativeops._debug.cuda import CudaPlace
 
 sys.path.insert(0, sys.argv[1])
-for for_lstm in (False, True):
-    context_for(CudaPlace(0), for_lstm=for_lstm)
+for with_blas in (False, True):
+    context_for(CudaPlace(0), with_blas=with_blas)
     print(sys.argv[1] in pathlib.Path("/proc/self/maps").read_text())
 """
 

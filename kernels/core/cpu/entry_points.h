@@ -14,10 +14,17 @@ void lstm_backward(const LstmParams& p, const LstmWork& work, LstmSplit split, c
 // d_gates, and after.
 void lstm_span_gradients(const LstmParams& p, const LstmWork& work, Range visits, bool accumulate,
                          const Team& team);
-void gemm(const Product& product);
+// On the calling thread. `external` may be null.
+void multiply(const Product& product, ExternalMultiply external);
+// The calling thread's part of a product that its team shares.
+void multiply_own_tile(const Product& product, ExternalMultiply external, const Team& team);
 void fsa_sum(const FsaParams& p, const FsaWork& work, const FsaWorker& worker, const Team& team);
 void viterbi(const FsaParams& p, const FsaWork& work, const FsaWorker& worker, const Team& team);
 void ctc_align(const FsaParams& p, const AlignWorker& worker, int64_t sequence);
+void transducer_wave(const TransducerParams& p, const transducer::Wave& wave,
+                     TransducerThread& thread);
+void joint_wave(const TransducerParams& p, const transducer::Wave& wave, const JointTile& tile,
+                TransducerThread& thread);
 
 }  // namespace nops::cpu::NOPS_SIMD
 HWY_AFTER_NAMESPACE();

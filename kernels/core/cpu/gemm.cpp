@@ -1,5 +1,5 @@
-// A general matrix product on the panel kernel, for wherever OpenBLAS is not used.
-// It packs into about 130 KiB of stack, so the scratch size does not depend on the thread count.
+// Large matrix products: by OpenBLAS or, wherever that is not used, on the panel kernel.
+// That packs into about 130 KiB of stack, so the scratch size does not depend on the thread count.
 #include "kernels/core/cpu/entry_points.h"
 #include "kernels/core/cpu/panel_product.h"
 
@@ -36,7 +36,15 @@ void multiply_block(const float* const* a, const Product& block) {
   for (int64_t r = 0; r < block.rows; ++r) store_first(load(last[r]), &block.c(r, whole), rest);
 }
 
-}  // namespace
+// The grid of tiles that gives each thread the least of both factors to read.
+int64_t tile_rows_for(const Product& product, int64_t threads) {
+  int64_t best = 1;
+  for (int64_t down = 2; down <= threads; ++down) {
+    const auto edge = [&](int64_t n) { return product.rows / n + product.columns / (threads / n); };
+    if (threads % down == 0 && edge(down) < edge(best)) best = down;
+  }
+  return best;
+}
 
 void gemm(const Product& product) {
   const Product& p = product;
@@ -55,6 +63,39 @@ void gemm(const Product& product) {
           a, {rows, p.columns, depth, {}, p.b.from(k, 0), p.c.from(row, 0), p.accumulate || k > 0});
     }
   }
+}
+
+}  // namespace
+
+void multiply(const Product& product, ExternalMultiply external) {
+  if (product.rows == 0 || product.columns == 0) return;
+  if (product.depth > 0) {
+    if (external == nullptr || !external(product)) gemm(product);
+    return;
+  }
+  for (int64_t i = 0; i < product.rows && !product.accumulate; ++i) {
+    for (int64_t j = 0; j < product.columns; ++j) product.c(i, j) = 0;
+  }
+}
+
+void multiply_own_tile(const Product& product, ExternalMultiply external, const Team& team) {
+  const int64_t threads = team.size;
+  const int64_t down = tile_rows_for(product, threads);
+  const Range rows = share(product.rows, team.rank % down, down, kMaxLanes);
+  const Range columns = share(product.columns, team.rank / down, threads / down, kMaxLanes);
+  if (rows.size() == 0 || columns.size() == 0) return;
+  Product tile = {rows.size(),
+                  columns.size(),
+                  product.depth,
+                  {},
+                  {},
+                  product.c.from(rows.begin, columns.begin),
+                  product.accumulate};
+  if (product.depth > 0) {
+    tile.a = product.a.from(rows.begin, 0);
+    tile.b = product.b.from(0, columns.begin);
+  }
+  multiply(tile, external);
 }
 
 }  // namespace nops::cpu::NOPS_SIMD

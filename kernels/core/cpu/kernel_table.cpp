@@ -2,7 +2,7 @@
 
 namespace nops::cpu::NOPS_SIMD {
 
-const KernelTable kKernels = {kLanes, lstm_pack, lstm_forward, lstm_backward,
-                              gemm,   fsa_sum,   viterbi,      ctc_align};
+const KernelTable kKernels = {kLanes,  lstm_pack, lstm_forward, lstm_backward,   multiply,
+                              fsa_sum, viterbi,   ctc_align,    transducer_wave, joint_wave};
 
 }  // namespace nops::cpu::NOPS_SIMD

@@ -4,6 +4,7 @@
 #include "kernels/fsa/cpu/align_work.h"
 #include "kernels/fsa/cpu/work.h"
 #include "kernels/lstm/cpu/work.h"
+#include "kernels/transducer/cpu/work.h"
 
 namespace nops::cpu {
 
@@ -12,10 +13,13 @@ struct KernelTable {
   void (*lstm_pack)(const LstmWeights&, const LstmPanels&, Range vectors);
   void (*lstm_forward)(const LstmParams&, const LstmWork&, LstmSplit, const Team&);
   void (*lstm_backward)(const LstmParams&, const LstmWork&, LstmSplit, const Team&);
-  void (*gemm)(const Product&);
+  void (*multiply)(const Product&, ExternalMultiply);
   void (*fsa_sum)(const FsaParams&, const FsaWork&, const FsaWorker&, const Team&);
   void (*viterbi)(const FsaParams&, const FsaWork&, const FsaWorker&, const Team&);
   void (*ctc_align)(const FsaParams&, const AlignWorker&, int64_t sequence);
+  void (*transducer_wave)(const TransducerParams&, const transducer::Wave&, TransducerThread&);
+  void (*joint_wave)(const TransducerParams&, const transducer::Wave&, const JointTile&,
+                     TransducerThread&);
 };
 
 // A build defines those of its architecture.

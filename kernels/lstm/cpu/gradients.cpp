@@ -10,10 +10,6 @@ HWY_BEFORE_NAMESPACE();
 namespace nops::cpu::NOPS_SIMD {
 namespace {
 
-Matrix<const float> input(Matrix<float> matrix) {
-  return {matrix.data, matrix.row_stride, matrix.column_stride, true};
-}
-
 // Calls visit(row in the span, its number, frame, sequence) on this thread's share of the rows.
 template <class Visit>
 void for_own_rows(const LstmParams& p, const LstmWork& work, Range visits, const Team& team,
@@ -41,39 +37,6 @@ void gather_inputs(const LstmParams& p, const LstmWork& work, Range visits, cons
   });
 }
 
-// The grid of tiles that gives each thread the least of both factors to read.
-int64_t tile_rows_for(const Product& product, int64_t threads) {
-  int64_t best = 1;
-  for (int64_t down = 2; down <= threads; ++down) {
-    const auto edge = [&](int64_t n) { return product.rows / n + product.columns / (threads / n); };
-    if (threads % down == 0 && edge(down) < edge(best)) best = down;
-  }
-  return best;
-}
-
-void multiply_own_tile(const Product& product, const LstmWork& work, const Team& team) {
-  const int64_t threads = team.size;
-  const int64_t down = tile_rows_for(product, threads);
-  const Range rows = share(product.rows, team.rank % down, down, kMaxLanes);
-  const Range columns = share(product.columns, team.rank / down, threads / down, kMaxLanes);
-  if (rows.size() == 0 || columns.size() == 0) return;
-  const Matrix<float> c = product.c.from(rows.begin, columns.begin);
-  if (product.depth > 0) {
-    const Product tile = {rows.size(),
-                          columns.size(),
-                          product.depth,
-                          product.a.from(rows.begin, 0),
-                          product.b.from(0, columns.begin),
-                          c,
-                          product.accumulate};
-    if (work.multiply == nullptr || !work.multiply(tile)) gemm(tile);
-    return;
-  }
-  for (int64_t i = 0; i < rows.size() && !product.accumulate; ++i) {
-    for (int64_t j = 0; j < columns.size(); ++j) c(i, j) = 0;
-  }
-}
-
 void sum_bias(const LstmParams& p, const LstmWork& work, int64_t rows, bool accumulate,
               const Team& team) {
   // Short partial sums keep the rounding error low, and the rows within the prefetcher's reach.
@@ -97,23 +60,25 @@ void lstm_span_gradients(const LstmParams& p, const LstmWork& work, Range visits
                          const Team& team) {
   const int64_t rows = work.rows.begin[visits.end] - work.rows.begin[visits.begin];
   const int64_t width = 4 * p.cells;
-  const Matrix<const float> da = input(work.d_gates);
+  const Matrix<const float> da = work.d_gates.read_only();
   gather_inputs(p, work, visits, team);
   team.wait();
   if (p.d_b.present) sum_bias(p, work, rows, accumulate, team);
   if (p.d_w.present) {
     multiply_own_tile(
-        {p.cells, width, rows, input(work.span_h).transposed(), da, p.d_w, accumulate}, work, team);
+        {p.cells, width, rows, work.span_h.read_only().transposed(), da, p.d_w, accumulate},
+        work.multiply, team);
   }
   if (p.d_w_in.present) {
-    multiply_own_tile(
-        {p.input_width, width, rows, input(work.span_x).transposed(), da, p.d_w_in, accumulate},
-        work, team);
+    multiply_own_tile({p.input_width, width, rows, work.span_x.read_only().transposed(), da,
+                       p.d_w_in, accumulate},
+                      work.multiply, team);
   }
   team.wait();
   if (!p.d_x.present || p.input_width == 0) return;
 
-  multiply_own_tile({rows, p.input_width, width, da, p.w_in.transposed(), work.span_x}, work, team);
+  multiply_own_tile({rows, p.input_width, width, da, p.w_in.transposed(), work.span_x},
+                    work.multiply, team);
   team.wait();
   for_own_rows(p, work, visits, team, [&](int64_t r, int64_t /*number*/, int64_t t, int64_t b) {
     std::copy_n(work.span_x.row(r), p.input_width, p.d_x.row(t, b));

@@ -5,13 +5,11 @@
 // sequence; no arithmetic is done on any other.
 #pragma once
 
+#include "kernels/core/cpu/product.h"
 #include "kernels/core/cpu/team.h"
 #include "kernels/lstm/params.h"
 
 namespace nops::cpu {
-
-// Sizes are padded for the widest vector, so that they hold on every SIMD path.
-inline constexpr int64_t kMaxLanes = 16;
 
 struct LstmWeights {
   GateBlocks gates;
@@ -42,24 +40,6 @@ struct LstmSplit {
   int32_t groups = 1;
   int32_t members = 1;
 };
-
-// c = a b, or c += a b, on the calling thread. Each matrix is row-major or column-major.
-struct Product {
-  int64_t rows = 0;
-  int64_t columns = 0;
-  int64_t depth = 0;
-  Matrix<const float> a, b;
-  Matrix<float> c;
-  bool accumulate = false;
-
-  // The same product, as c^T = b^T a^T.
-  [[nodiscard]] Product transposed() const {
-    return {columns, rows, depth, b.transposed(), a.transposed(), c.transposed(), accumulate};
-  }
-};
-
-// A BLAS's product. Where it returns false it has done nothing, and the built-in one takes over.
-using ExternalMultiply = bool (*)(const Product&);
 
 struct LstmWork {
   RowIndex rows;

@@ -130,7 +130,7 @@ def execute(
     checking: bool | None = None,
 ) -> None:
     """`run` without its observers. `checking` overrides the checked mode."""
-    context = context_for(place, checking, entry.is_lstm)
+    context = context_for(place, checking, entry.needs_blas)
     args, raw = entry.struct.fill(place, tensors, options)
     if fsa is not None:
         args.fsa.bounds = fsa.bounds

@@ -106,10 +106,10 @@ def _unused_context(place: Place, key: tuple[int, ...]) -> Any:
     return ffi.gc(created[0], lib.nops_context_destroy)
 
 
-def context_for(place: Place, checking: bool | None = None, for_lstm: bool = False) -> Any:
+def context_for(place: Place, checking: bool | None = None, with_blas: bool = False) -> Any:
     """The calling thread's nops_context for a place. `checking` overrides the checked mode.
 
-    On a GPU, only an LSTM's context has cuBLAS.
+    On a GPU it has cuBLAS only `with_blas`.
     """
     key = (
         place.backend,
@@ -117,7 +117,7 @@ def context_for(place: Place, checking: bool | None = None, for_lstm: bool = Fal
         1 if _settings.forked else place.threads or _settings.threads,
         place.simd or _settings.simd,
         place.allow_tf32,
-        place.lstm_path if for_lstm or place.backend == CPU else lib.NOPS_LSTM_PATH_NONE,
+        place.lstm_path if with_blas or place.backend == CPU else lib.NOPS_LSTM_PATH_NONE,
         bool(_settings.checks) if checking is None else checking,
     )
     context = _contexts.by_options.get(key)

@@ -81,7 +81,7 @@ class Entry:
         arguments = list(map(Argument, _until_null(partial(lib.nops_argument_at, described))))
         self.inputs = {each.name: each for each in arguments if not each.is_output}
         self.outputs = {each.name: each for each in arguments if each.is_output}
-        self.is_lstm = self.name.startswith("lstm")
+        self.needs_blas = self.name.startswith(("lstm", "joint"))
         self.scratch = self.outputs.pop("scratch", None)
         self.buffers = [each for each in self.outputs.values() if each.holds == "bytes"]
         # Every call gets a status, since a recording of failures goes by it.

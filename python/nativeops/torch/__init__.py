@@ -18,6 +18,7 @@ from nativeops.torch._automata import (
     viterbi,
 )
 from nativeops.torch._ctc import CTCLoss, ctc_loss
+from nativeops.torch._joint import joint_rnnt_loss
 from nativeops.torch._lstm import (
     PackedLstmWeights,
     lstm2,
@@ -27,6 +28,7 @@ from nativeops.torch._lstm import (
 )
 from nativeops.torch._module import LSTM
 from nativeops.torch._place import set_cuda_lstm_path
+from nativeops.torch._transducer import RNNTLoss, TransducerAlignResult, rnnt_loss, transducer_align
 
 __all__ = [
     "LSTM",
@@ -34,7 +36,9 @@ __all__ = [
     "CtcAlignResult",
     "FullSumResult",
     "PackedLstmWeights",
+    "RNNTLoss",
     "TokenSpan",
+    "TransducerAlignResult",
     "ViterbiResult",
     "ctc_align",
     "ctc_loss",
@@ -42,12 +46,15 @@ __all__ = [
     "forced_align",
     "full_sum",
     "full_sum_loss",
+    "joint_rnnt_loss",
     "lstm2",
     "lstm_generic",
     "lstm_lowmem",
     "merge_tokens",
     "pack_lstm_weights",
+    "rnnt_loss",
     "set_cuda_lstm_path",
+    "transducer_align",
     "viterbi",
 ]
 

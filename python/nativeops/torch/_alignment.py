@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from nativeops._core.calls import call
-from nativeops._core.convert import real
 from nativeops._ops.automata import Status
 from nativeops.torch._ctc import padded_targets, with_pytorch_names
 from nativeops.torch._operator import Operator, Values
@@ -86,10 +85,10 @@ def ctc_align(
         gaps=gaps,
         kind=kind,
         blank=blank,
+        gap_penalty=gap_penalty,
     )
     given = {name: v.detach() if isinstance(v, Tensor) else v for name, v in given.items()}
-    penalty = gap_penalty if isinstance(gap_penalty, float) else real("gap_penalty", gap_penalty)
-    out = _ALIGN(**given, gap_penalty=penalty, max_scratch_bytes=budget(max_scratch_bytes))
+    out = _ALIGN(**given, max_scratch_bytes=budget(max_scratch_bytes))
     out["in_gap"] = out["in_gap"].bool()
     return CtcAlignResult(**out)
 

@@ -1,6 +1,7 @@
 """The replacement for torch.nn.functional.ctc_loss, and its operators."""
 
 import re
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from nativeops.torch._operator import Values
 from nativeops.torch._place import TorchPlace
 from nativeops.torch._tensors import Integers, as_tensor, budget, floats, integer, option, scalar
 
-_REDUCTIONS = ("none", "mean", "sum")
+REDUCTIONS = ("none", "mean", "sum")
 _PYTORCH_NAMES = {
     "scores": "log_probs",
     "lengths": "input_lengths",
@@ -24,10 +25,9 @@ _PYTORCH_NAMES = {
 _MANY_LABELS = 512
 
 
-def with_pytorch_names(error: Exception) -> Exception:
+def with_pytorch_names(error: Exception, names: Mapping[str, str] = _PYTORCH_NAMES) -> Exception:
     """The error, with C's names of the arguments replaced in its message."""
-    names = rf"\b({'|'.join(_PYTORCH_NAMES)})\b"
-    error.args = (re.sub(names, lambda found: _PYTORCH_NAMES[found[0]], str(error)),)
+    error.args = (re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(error)),)
     return error
 
 
@@ -139,7 +139,7 @@ def ctc_loss(
         label_loop: False leaves repeated labels unmerged.
         max_scratch_bytes: A memory budget, which is met by recomputing.
     """
-    option("reduction", reduction, _REDUCTIONS)
+    option("reduction", reduction, REDUCTIONS)
     batched = not isinstance(log_probs, Tensor) or log_probs.dim() != 2
     scores = log_probs if batched else log_probs.unsqueeze(1)
     scores = floats("log_probs", scores, _SCORES.rank, None, _SCORES.dtypes)
@@ -179,7 +179,7 @@ class CTCLoss(nn.Module):
     ) -> None:
         super().__init__()
         self.blank = integer("blank", blank)
-        self.reduction = option("reduction", reduction, _REDUCTIONS)
+        self.reduction = option("reduction", reduction, REDUCTIONS)
         self.zero_infinity = flag("zero_infinity", zero_infinity)
         self.kind = scalar(_KIND, kind)
 

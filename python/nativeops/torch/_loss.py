@@ -67,8 +67,10 @@ def _take(ctx: Any, d_loss: Tensor) -> Tensor | None:
     if not ctx.held or torch.is_grad_enabled():
         return None
     is_rounded = ctx.held[0].dtype is not torch.float32
+    is_batch_major = ctx.held[0].dim() == 4  # a transducer's
     if _stands_for_many(d_loss):
-        return None if is_rounded else _scaled(ctx.held[0], d_loss)
+        factor = d_loss[:, None, None, None] if is_batch_major else d_loss[:, None]
+        return None if is_rounded else scaled(ctx.held[0], factor)
     d_scores: Tensor = ctx.held.pop()
     if is_checked() or is_recording():  # they are to see d_loss, and the call of backward
         return None
@@ -76,12 +78,12 @@ def _take(ctx: Any, d_loss: Tensor) -> Tensor | None:
         return d_scores
     if is_rounded:
         return None
-    tensors = {"unscaled": d_scores, "d_loss": d_loss, "d_scores": d_scores}
+    rows = d_scores.flatten(1, 2).transpose(0, 1) if is_batch_major else d_scores
+    tensors = {"unscaled": rows, "d_loss": d_loss, "d_scores": rows}
     execute(ENTRIES["scale_gradient"], TorchPlace(d_scores.device), tensors, {})
     return d_scores
 
 
-def _scaled(d_scores: Tensor, d_loss: Tensor) -> Tensor:
-    """scale_gradient for a tracer: the product, in which zero times NaN or infinity is zero."""
-    factor = d_loss[:, None]
-    return (d_scores * factor).masked_fill((d_scores == 0) | (factor == 0), 0)
+def scaled(gradient: Tensor, factor: Tensor) -> Tensor:
+    """scale_gradient in PyTorch's own operations: zero times NaN or infinity is zero."""
+    return (gradient * factor).masked_fill((gradient == 0) | (factor == 0), 0)

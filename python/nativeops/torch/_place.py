@@ -95,7 +95,7 @@ class TorchPlace(Place):
 
         Autograd then keeps it as the .grad of transposed weights or batch-major data, uncopied.
         """
-        if len(shape) > 1 and like.stride(0) < like.stride(1):
+        if len(shape) in (2, 3) and like.stride(0) < like.stride(1):
             strides = (1, shape[0]) if len(shape) == 2 else (shape[2], shape[0] * shape[2], 1)
             return like.new_empty_strided(shape, strides, dtype=dtype)
         return like.new_empty(shape, dtype=dtype)

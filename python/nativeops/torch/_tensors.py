@@ -87,6 +87,11 @@ def integer(name: str, value: Any) -> int:
     return number
 
 
+def real(name: str, value: Any) -> float:
+    """A float that an operator's schema takes."""
+    return float(value) if isinstance(value, int | float) else convert.real(name, value)
+
+
 def budget(max_scratch_bytes: int | None) -> int | None:
     """The optional limit on scratch."""
     if max_scratch_bytes is None:
@@ -108,6 +113,8 @@ def scalar(argument: Argument, value: Any) -> Any:
     """An option as an operator takes it."""
     if argument.choices:
         return option(argument.name, value, argument.choices)
+    if argument.holds == "real":
+        return real(argument.name, value)
     return (convert.flag if argument.holds == "flag" else integer)(argument.name, value)
 
 

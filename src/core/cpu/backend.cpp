@@ -5,6 +5,7 @@
 #include "src/core/cpu/threads.h"
 #include "src/fsa/cpu/plan.h"
 #include "src/lstm/cpu/plan.h"
+#include "src/transducer/cpu/plan.h"
 
 namespace nops::cpu {
 
@@ -21,6 +22,10 @@ ScratchSizes CpuBackend::scratch_sizes(const FsaParams& params) const {
   return fsa_scratch_sizes(params, path_.kernels, usable_threads(threads_));
 }
 
+ScratchSizes CpuBackend::scratch_sizes(const TransducerParams& params) const {
+  return transducer_scratch_sizes(params, usable_threads(threads_));
+}
+
 void CpuBackend::run(LstmCalls calls, Buffer scratch, void* /*stream*/) {
   // The first call must write nothing if the second is to be refused.
   check_directions(calls.size(), [&](size_t k) {
@@ -34,6 +39,10 @@ void CpuBackend::run(LstmCalls calls, Buffer scratch, void* /*stream*/) {
 void CpuBackend::run(const FsaParams& params, Buffer scratch, void* /*stream*/) {
   (params.is_ctc_align() ? run_align : run_fsa)(params, scratch, path_.kernels,
                                                 usable_threads(threads_));
+}
+
+void CpuBackend::run(const TransducerParams& params, Buffer scratch, void* /*stream*/) {
+  run_transducer(params, scratch, path_.kernels, blas_.multiply, usable_threads(threads_));
 }
 
 void CpuBackend::run(const ScaleParams& params, void* /*stream*/) {

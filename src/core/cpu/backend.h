@@ -13,8 +13,10 @@ class CpuBackend final : public Backend {
 
   [[nodiscard]] ScratchSizes scratch_sizes(LstmCalls calls) const override;
   [[nodiscard]] ScratchSizes scratch_sizes(const FsaParams& params) const override;
+  [[nodiscard]] ScratchSizes scratch_sizes(const TransducerParams& params) const override;
   void run(LstmCalls calls, Buffer scratch, void* stream) override;
   void run(const FsaParams& params, Buffer scratch, void* stream) override;
+  void run(const TransducerParams& params, Buffer scratch, void* stream) override;
   void run(const ScaleParams& params, void* stream) override;
   void read(void* host, const void* source, int64_t bytes, void* stream) override;
   void describe(nops_context_info& info) const override;

@@ -9,6 +9,7 @@
 #include "src/core/error.h"
 #include "src/fsa/cuda/plan.h"
 #include "src/lstm/cuda/plan.h"
+#include "src/transducer/cuda/plan.h"
 
 namespace nops {
 namespace cuda {
@@ -23,32 +24,44 @@ class Sizing : public Interface {
   [[nodiscard]] ScratchSizes scratch_sizes(const FsaParams& params) const override {
     return params.is_ctc_align() ? align_scratch_sizes(params) : fsa_scratch_sizes(params);
   }
+  [[nodiscard]] ScratchSizes scratch_sizes(const TransducerParams& params) const override {
+    return transducer_scratch_sizes(params);
+  }
 };
 
 class CudaBackend final : public Sizing<Backend> {
  public:
-  explicit CudaBackend(const nops_context_options& options) : device_(open_device(options.device)) {
-    if (options.lstm_path != NOPS_LSTM_PATH_NONE)
-      on_device([&] { lstm_.emplace(device_, options); });
+  explicit CudaBackend(const nops_context_options& options)
+      : device_(open_device(options.device)), lstm_path_(options.lstm_path) {
+    if (lstm_path_ != NOPS_LSTM_PATH_NONE) {
+      on_device([&] { cublas_.emplace(options.allow_tf32 != 0); });
+    }
   }
 
   ~CudaBackend() override {
-    if (!lstm_) return;
+    if (!cublas_) return;
     try {
       const DeviceGuard guard(device_.ordinal);
-      lstm_.reset();
+      cublas_.reset();
     } catch (const Failure&) {
       // The process is exiting and the driver has gone, with all that it held.
-      lstm_->abandon();
+      cublas_->abandon();
     }
   }
 
+  // The persistent path is not the default: its blocks wait on one another, which only a GPU tests.
   void run(LstmCalls calls, Buffer scratch, void* stream) override {
-    if (!lstm_) {
-      fail(NOPS_ERROR_UNSUPPORTED,
-           "the context's lstm_path is NOPS_LSTM_PATH_NONE: it has no cuBLAS");
-    }
-    on_device([&] { lstm_->run(calls, scratch, static_cast<cudaStream_t>(stream), report_); });
+    on_device([&] {
+      run_lstm(device_, calls, scratch, cublas(), lstm_path_ == NOPS_LSTM_PATH_PERSISTENT,
+               static_cast<cudaStream_t>(stream), report_);
+    });
+  }
+
+  void run(const TransducerParams& params, Buffer scratch, void* stream) override {
+    on_device([&] {
+      run_transducer(device_, params, scratch, params.joiner.present ? &cublas() : nullptr,
+                     static_cast<cudaStream_t>(stream), report_);
+    });
   }
 
   void run(const FsaParams& params, Buffer scratch, void* stream) override {
@@ -85,11 +98,19 @@ class CudaBackend final : public Sizing<Backend> {
     info.simd = 0;
     info.threads = 0;
     info.device_name = device_.name.c_str();
-    info.blas = lstm_ ? lstm_->blas_description() : "none";
+    info.blas = cublas_ ? cublas_->description() : "none";
     info.last_plan = report_.text();
   }
 
  private:
+  Cublas& cublas() {
+    if (!cublas_) {
+      fail(NOPS_ERROR_UNSUPPORTED,
+           "the context's lstm_path is NOPS_LSTM_PATH_NONE: it has no cuBLAS");
+    }
+    return *cublas_;
+  }
+
   template <class Work>
   void on_device(const Work& work) {
     reporting_failures([&] {
@@ -99,7 +120,8 @@ class CudaBackend final : public Sizing<Backend> {
   }
 
   NamedDevice device_;
-  std::optional<Lstm> lstm_;
+  int32_t lstm_path_;
+  std::optional<Cublas> cublas_;
   Report report_;
 };
 

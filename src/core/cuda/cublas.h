@@ -1,4 +1,5 @@
-// cuBLAS, loaded when a CUDA context for LSTMs is created, so that CPU use never needs it.
+// cuBLAS, loaded when a CUDA context that multiplies matrices is created, so that CPU use never
+// needs it.
 #pragma once
 
 #include <cublas_v2.h>
@@ -10,6 +11,9 @@
 namespace nops::cuda {
 
 inline constexpr int64_t kCublasWorkspaceAlignment = 256;
+// cuBLAS needs 16 KiB to work at all, and asks for 32 MiB on its largest GPUs.
+inline constexpr int64_t kLeastWorkspaceBytes = int64_t{16} << 10;
+inline constexpr int64_t kMostWorkspaceBytes = int64_t{32} << 20;
 
 // So many products in one launch, each with all its matrices `stride` floats after the one before.
 struct Batch {

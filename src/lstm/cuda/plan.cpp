@@ -18,9 +18,6 @@ namespace {
 
 // Enough for cuBLAS to fill a large GPU. It also keeps the float32 sums over rows short.
 constexpr int64_t kPreferredSpanRows = 8192;
-// cuBLAS needs 16 KiB to work at all, and asks for 32 MiB on its largest GPUs.
-constexpr int64_t kLeastWorkspaceBytes = int64_t{16} << 10;
-constexpr int64_t kMostWorkspaceBytes = int64_t{32} << 20;
 
 bool is_lowmem(const LstmParams& p) { return p.variant == LstmVariant::kLowmem; }
 bool saves_gates(const LstmParams& p) { return p.training && !is_lowmem(p); }
@@ -277,16 +274,11 @@ ScratchSizes lstm_scratch_sizes(LstmCalls calls) {
   return {scratch_bytes(calls, 1), scratch_bytes(calls, preferred_span_blocks(calls.front()))};
 }
 
-// The persistent path is not the default: its blocks wait on one another, which only a GPU tests.
-Lstm::Lstm(const Device& device, const nops_context_options& options)
-    : device_(device),
-      persistent_(options.lstm_path == NOPS_LSTM_PATH_PERSISTENT),
-      cublas_(options.allow_tf32 != 0) {}
-
-void Lstm::run(LstmCalls calls, Buffer scratch, cudaStream_t stream, Report& report) {
+void run_lstm(const Device& device, LstmCalls calls, Buffer scratch, Cublas& cublas,
+              bool persistent, cudaStream_t stream, Report& report) {
   const size_t together = can_share_launches(calls) ? calls.size() : 1;
   for (size_t first = 0; first < calls.size(); first += together) {
-    Call call(device_, calls.subspan(first, together), stream, cublas_, persistent_, scratch);
+    Call call(device, calls.subspan(first, together), stream, cublas, persistent, scratch);
     call.run();
     call.describe(report);
   }

@@ -10,18 +10,8 @@ namespace nops::cuda {
 
 ScratchSizes lstm_scratch_sizes(LstmCalls calls);
 
-// The device must be current whenever one is created, run or destroyed.
-class Lstm {
- public:
-  Lstm(const Device& device, const nops_context_options& options);
-  void run(LstmCalls calls, Buffer scratch, cudaStream_t stream, Report& report);
-  void abandon() { cublas_.abandon(); }
-  [[nodiscard]] const char* blas_description() const { return cublas_.description(); }
-
- private:
-  Device device_;
-  bool persistent_;
-  Cublas cublas_;
-};
+// `persistent` allows that path.
+void run_lstm(const Device& device, LstmCalls calls, Buffer scratch, Cublas& cublas,
+              bool persistent, cudaStream_t stream, Report& report);
 
 }  // namespace nops::cuda

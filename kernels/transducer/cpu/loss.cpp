@@ -1,0 +1,66 @@
+// transducer_loss and transducer_align for one wave of sequences. Memory bounds them: each real row
+// is read once for its edges and once for its gradient, and the padding is only zeroed. Threads
+// share the rows, so one sequence keeps them as busy as many do.
+#include "kernels/core/cpu/entry_points.h"
+#include "kernels/transducer/cpu/rows.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace nops::cpu::NOPS_SIMD {
+namespace {
+
+// The wave's frames are numbered through its members, and dealt out in runs: long ones, so that two
+// threads seldom fault in the same huge page, but enough of them to even out the padding.
+using Pass = void (*)(const TransducerParams&, const transducer::Wave&, int64_t member, Range);
+
+void for_frames(Pass pass, const TransducerParams& p, const transducer::Wave& wave,
+                TransducerThread& thread) {
+  const int64_t frames = wave.members * p.frames;
+  const int64_t runs = std::min<int64_t>(frames, 8 * thread.team.size);
+  thread.deal(runs, [&](int64_t run) {
+    const Range own = share(frames, run, runs);
+    for (int64_t member = own.begin / p.frames; member * p.frames < own.end; ++member) {
+      const int64_t first = member * p.frames;
+      pass(p, wave, member,
+           {std::max<int64_t>(own.begin - first, 0), std::min(own.end - first, p.frames)});
+    }
+  });
+}
+
+[[gnu::flatten]] void read_frames(const TransducerParams& p, const transducer::Wave& wave,
+                                  int64_t member, Range frames) {
+  const Lattice lattice(p, wave, member);
+  for (int64_t t = frames.begin; t < std::min(frames.end, lattice.length); ++t) {
+    for (int64_t u = 0; u <= lattice.target_len; ++u) {
+      if (!read_row(p, lattice, t, u, p.scores.row(lattice.b, t, u))) mark_not_finite(wave, member);
+    }
+  }
+}
+
+[[gnu::flatten]] void write_frames(const TransducerParams& p, const transducer::Wave& wave,
+                                   int64_t member, Range frames) {
+  const Lattice lattice(p, wave, member);
+  const bool has_gradient = lattice.has_gradient();
+  for (int64_t t = frames.begin; t < frames.end; ++t) {
+    for (int64_t u = 0; u < p.positions(); ++u) {
+      const AnyRow gradient = p.d_scores.row(lattice.b, t, u);
+      if (has_gradient && lattice.is_real(t, u)) {
+        write_row(p, lattice, t, u, p.scores.row(lattice.b, t, u), gradient);
+      } else {
+        fill_row(gradient, p.labels + p.duration_count, lattice.background(lattice.is_real(t, u)));
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void transducer_wave(const TransducerParams& p, const transducer::Wave& wave,
+                     TransducerThread& thread) {
+  open_sequences(p, wave, thread);
+  for_frames(read_frames, p, wave, thread);
+  sweep_lattices(p, wave, thread);
+  if (p.d_scores.present) for_frames(write_frames, p, wave, thread);
+}
+
+}  // namespace nops::cpu::NOPS_SIMD
+HWY_AFTER_NAMESPACE();
