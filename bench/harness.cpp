@@ -159,6 +159,7 @@ int main(int argc, char** argv) try {
   bench::add("sgemm", bench::maker<bench::Sgemm>());
   bench::add_lstm_jobs();
   bench::add_automaton_jobs();
+  bench::add_transducer_jobs();
   if (benchmark::RunSpecifiedBenchmarks() == 0) bench::failed = true;
   benchmark::Shutdown();
   return bench::failed ? 1 : 0;

@@ -53,5 +53,6 @@ double norm(const Floats& array);
 
 void add_lstm_jobs();
 void add_automaton_jobs();
+void add_transducer_jobs();
 
 }  // namespace bench

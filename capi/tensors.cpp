@@ -43,6 +43,11 @@ nops_tensor nops_tensor3(int32_t dtype, const void* data, int64_t n0, int64_t n1
   return dense(dtype, data, {n0, n1, n2});
 }
 
+nops_tensor nops_tensor4(int32_t dtype, const void* data, int64_t n0, int64_t n1, int64_t n2,
+                         int64_t n3) {
+  return dense(dtype, data, {n0, n1, n2, n3});
+}
+
 nops_tensor nops_bytes(const void* data, int64_t bytes) { return dense(NOPS_UINT8, data, {bytes}); }
 
 nops_tensor nops_transposed(nops_tensor tensor, int32_t axis0, int32_t axis1) {

@@ -30,6 +30,8 @@ test_harness = static_library(
     'support/block.cpp',
     'support/call.cpp',
     'support/expect.cpp',
+    'transducer/case.cpp',
+    'transducer/reference.cpp',
   ),
   include_directories: private_include,
   dependencies: test_dependencies,
@@ -63,6 +65,8 @@ test_cases = static_library(
     'lstm/packed_test.cpp',
     'lstm/state_test.cpp',
     'support/main.cpp',
+    'transducer/joint_test.cpp',
+    'transducer/loss_test.cpp',
   ),
   include_directories: private_include,
   dependencies: test_dependencies,
@@ -94,6 +98,7 @@ endif
 test_runs = {
   'lstm': ['[lstm]', {}],
   'fsa': ['[fsa]', {}],
+  'transducer': ['[transducer]', {}],
   'builders': ['[builders]', {}],
   'api': ['[api]', {}],
 }

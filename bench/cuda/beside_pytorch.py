@@ -5,6 +5,7 @@ The rows run in a child process, which is replaced after a failure, so a device 
 """
 
 import argparse
+import importlib.util
 import multiprocessing
 import os
 import statistics
@@ -83,6 +84,32 @@ def ctc(frames: int, batch: int, labels: int, length: int) -> Contest:
     return Contest(ours, theirs, 5e-2)  # PyTorch adds float32 logarithms
 
 
+def transducer(batch: int, frames: int, length: int, labels: int, width: int = 0) -> Contest:
+    """From logits or, with a `width`, from a joiner's inputs. torchaudio is the peer, if there."""
+    lengths, counts = (torch.linspace(n, n // 2, batch).int() for n in (frames, length))
+    rest = (torch.randint(1, labels, (batch, length)).int(), lengths, counts)
+    shapes = [(batch, frames, width), (batch, length + 1, width), (labels, width), (labels,)]
+    inputs = [torch.randn(shape) for shape in shapes if width]
+    if width:
+        inputs[2] /= width**0.5
+    inputs = inputs or [torch.randn(batch, frames, length + 1, labels)]
+    inputs = [each.requires_grad_() for each in inputs]
+
+    def ours() -> Tensor:
+        function: Callable[..., Tensor] = nt.joint_rnnt_loss if width else nt.rnnt_loss
+        return torch.autograd.grad(function(*inputs, *rest, blank=0), inputs)[0]
+
+    def theirs() -> Tensor:
+        logits = inputs[0]
+        if width:
+            hidden = (inputs[0][:, :, None] + inputs[1][:, None]).tanh()
+            logits = nn.functional.linear(hidden, *inputs[2:])
+        loss = importlib.import_module("torchaudio.functional").rnnt_loss(logits, *rest, blank=0)
+        return torch.autograd.grad(loss, inputs)[0]
+
+    return Contest(ours, theirs if importlib.util.find_spec("torchaudio") else None, 1e-2)
+
+
 def wsj(frames: int, batch: int) -> Contest:
     """The LF-MMI denominator. Its first sequence is checked against the CPU."""
     fsa = nativeops.read_fsa(Path(os.environ["NATIVEOPS_TEST_DATA"], "wsj/denominator.txt"))
@@ -116,6 +143,10 @@ def workloads(shrink: int) -> dict[str, tuple[Callable[[], Contest], str]]:
     shapes = {"chars": (500, 32, 32, 100), "bpe": (250, 16, 5000, 60), "long": (4000, 2, 32, 800)}
     for name, shape in shapes.items():
         rows[f"ctc {name}"] = partial(ctc, *small(*shape)), "3x"
+    rows["rnnt-bpe at B=30"] = partial(transducer, *small(30, 320, 68, 500)), "3x"
+    rows["rnnt-chars"] = partial(transducer, *small(16, 150, 40, 29)), ""
+    rows["rnnt-wide"] = partial(transducer, *small(2, 200, 50, 5000)), ""
+    rows["joint at B=30"] = partial(transducer, *small(30, 320, 68, 500, 512)), ""
     rows["align noise"] = partial(alignment, *small(70000, 30 * shrink, 15500)), ""
     if "NATIVEOPS_TEST_DATA" in os.environ:
         rows["wsj"] = partial(wsj, *small(700, 128)), "20 ms"

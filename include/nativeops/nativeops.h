@@ -107,6 +107,8 @@ NOPS_API nops_tensor nops_tensor1(int32_t dtype, const void* data, int64_t n0);
 NOPS_API nops_tensor nops_tensor2(int32_t dtype, const void* data, int64_t n0, int64_t n1);
 NOPS_API nops_tensor nops_tensor3(int32_t dtype, const void* data, int64_t n0, int64_t n1,
                                   int64_t n2);
+NOPS_API nops_tensor nops_tensor4(int32_t dtype, const void* data, int64_t n0, int64_t n1,
+                                  int64_t n2, int64_t n3);
 /* A buffer in host memory. */
 NOPS_API nops_tensor nops_bytes(const void* data, int64_t bytes);
 /* Views of `tensor`. A bad axis or range gives a tensor that every operation refuses. */

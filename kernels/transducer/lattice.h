@@ -31,6 +31,12 @@ struct Entry {
   double probability;
 };
 
+// For logits: the sum of exp(logit - shift) over a row's labels.
+struct RowSum {
+  float shift = 0;
+  double sum = 1;
+};
+
 // A row's logits become probabilities as exp(logit - shift) factor. Other scores stay as they are.
 struct Softmax {
   float shift = 0;
@@ -78,10 +84,9 @@ class Lattice {
   // ---- Before the sweeps
   // -------------------------------------------------------------------------
 
-  // Prices a node's edges. For logits, `sum` is that of exp(logit - shift) over the row's labels.
-  // False if the sequence's status must become kNotFinite.
-  [[nodiscard]] NOPS_HOST_DEVICE bool price(int64_t t, int64_t u, AnyRow row, float shift = 0,
-                                            double sum = 1) const {
+  // Prices a node's edges. False if the sequence's status must become kNotFinite.
+  [[nodiscard]] NOPS_HOST_DEVICE bool price(int64_t t, int64_t u, AnyRow row, RowSum summed) const {
+    const auto [shift, sum] = summed;
     const double sign = p_.kind == ScoreKind::kCost ? -1 : 1;
     bool is_finite = sum >= 0;
     const auto entry = [&](int64_t d, double shifted_by, double factor, double extra) -> Entry {

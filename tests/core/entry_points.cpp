@@ -3,6 +3,7 @@
 #include "tests/fsa/align_case.h"
 #include "tests/fsa/builders/calls.h"
 #include "tests/lstm/case.h"
+#include "tests/transducer/case.h"
 
 namespace nops::test {
 namespace {
@@ -63,6 +64,32 @@ void add_automata(std::vector<EntryPoint>& list, const Backend& backend, const F
   }
 }
 
+void add_transducers(std::vector<EntryPoint>& list, const Backend& backend, int32_t scale) {
+  Random random(3);
+  const int64_t sequences = 3 * scale;
+  TransducerCase lattice = {.scores = random.normals({sequences, 5 * scale, 3, 7}),
+                            .targets = random.integers({sequences, 2}, 1, 4),
+                            .lengths = filled({sequences}, 5 * scale, NOPS_INT32),
+                            .target_lens = filled({sequences}, 2, NOPS_INT32),
+                            .durations = ints({0, 1}),
+                            .d_loss = random.normals({sequences})};
+  lattice.lengths(1) = 4;
+  lattice.target_lens(1) = 1;
+  for (const auto op : {TransducerOp::kLoss, TransducerOp::kGradient, TransducerOp::kAlign}) {
+    list.push_back({kOperation, 6, [=](const Setup& setup) {
+                      return transducer_call(backend, op, lattice, setup);
+                    }});
+  }
+  const JointCase joint = {lattice, random.normals({sequences, 5 * scale, 6}),
+                           random.normals({sequences, 3, 6}), random.normals({7, 6}),
+                           random.normals({7})};
+  for (const bool gradient : {false, true}) {
+    list.push_back({kOperation, 4, [=](const Setup& setup) {
+                      return joint_call(backend, gradient, joint, setup);
+                    }});
+  }
+}
+
 void add_host_only(std::vector<EntryPoint>& list, const FsaCase& fsa) {
   list.push_back({kPrepare, 0, [=](const Setup& setup) {
                     static thread_local nops_fsa prepared;
@@ -101,6 +128,7 @@ std::vector<EntryPoint> entry_points(const Backend& backend, int32_t scale) {
   const AlignCase align = {fsa, filled({3 * scale, 2 * scale + 1}, 1, NOPS_UINT8)};
   list.push_back(
       {kOperation, 4, [=](const Setup& setup) { return ctc_align(backend, align, setup); }});
+  add_transducers(list, backend, scale);
   if (backend.on_cpu()) add_host_only(list, fsa);
   fsa.automata = fsa.automata.only(0);
   fsa.weights = fsa.automata.weights();

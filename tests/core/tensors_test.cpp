@@ -50,8 +50,8 @@ TEST_CASE("api: null data, and absent arguments that are required", "[api]") {
     spoiler.refused(NOPS_ERROR_NULL, [](nops_tensor& tensor) { tensor.data = nullptr; });
     const bool optional_edges = spoiler.call.operation() == "viterbi";
     if (spoiler.is_one_of({"z", "w", "y", "saved", "scores", "am_scores", "targets", "loss", "cost",
-                           "fwdbwd", "buffer", "scratch", "start_end_states", "seq_lens",
-                           "text"}) ||
+                           "fwdbwd", "buffer", "scratch", "start_end_states", "seq_lens", "text",
+                           "encoder", "predictor", "weight"}) ||
         (spoiler.is_one_of({"edges"}) && !optional_edges)) {
       if (spoiler.argument.name == "scratch" && spoiler.call.sizes().min_scratch_bytes == 0) return;
       spoiler.refused(NOPS_ERROR_NULL, [](nops_tensor& tensor) { tensor = {}; });
@@ -81,10 +81,27 @@ TEST_CASE("api: a wrong rank or shape", "[api]") {
     // These set the sizes that the others are held against.
     const bool sets_sizes =
         spoiler.argument.is_buffer() ||
-        (!spoiler.argument.is_written() &&
-         spoiler.is_one_of({"z", "x", "w", "w_in", "y", "scores", "am_scores", "targets", "labels",
-                            "edges", "start_end_states", "final_states", "seq_lens", "text",
-                            "unscaled", "slot_counts", "alternative_counts", "label_counts"}));
+        (!spoiler.argument.is_written() && spoiler.is_one_of({"z",
+                                                              "x",
+                                                              "w",
+                                                              "w_in",
+                                                              "y",
+                                                              "scores",
+                                                              "am_scores",
+                                                              "targets",
+                                                              "labels",
+                                                              "edges",
+                                                              "start_end_states",
+                                                              "final_states",
+                                                              "seq_lens",
+                                                              "text",
+                                                              "unscaled",
+                                                              "slot_counts",
+                                                              "alternative_counts",
+                                                              "label_counts",
+                                                              "encoder",
+                                                              "weight",
+                                                              "durations"}));
     for (int32_t axis = 0; axis < rank; ++axis) {
       spoiler.refused(NOPS_ERROR_SHAPE, [=](nops_tensor& tensor) { tensor.shape[axis] = -1; });
       if (sets_sizes || (spoiler.is_one_of({"y"}) && axis == 2)) continue;
@@ -134,8 +151,10 @@ TEST_CASE("api: an output that overlaps itself or any other argument", "[api]") 
       spoiler.refused(NOPS_ERROR_OVERLAP, [](nops_tensor& tensor) { tensor.strides[0] = 0; });
     }
     for (const Argument& other : spoiler.call.arguments()) {
-      const bool in_place = other.name == "unscaled" ||
-                            (other.name.ends_with("0") && argument.name[0] == other.name[0]);
+      const bool in_place =
+          other.name == "unscaled" ||
+          (argument.name == "d_scores" && other.name == "scores" && other.tensor->rank == 4) ||
+          (other.name.ends_with("0") && argument.name[0] == other.name[0]);
       if (&other == &argument || !argument.is_written() || other.tensor->data == nullptr ||
           other.name == "text" || in_place) {
         continue;
@@ -188,6 +207,8 @@ TEST_CASE("api: constructors and views of tensors", "[api][host]") {
   float data[24] = {};
   const nops_tensor cube = nops_tensor3(NOPS_FLOAT32, data, 2, 3, 4);
   CHECK(fields(cube) == Shape{1, 0, 0, 2, 3, 4, 12, 4, 1});
+  CHECK(fields(nops_tensor4(NOPS_FLOAT32, data, 1, 2, 3, 4)) ==
+        Shape{1, 0, 0, 1, 2, 3, 4, 24, 12, 4, 1});
   CHECK(fields(nops_tensor2(NOPS_INT32, data, 5, 4)) == Shape{2, 0, 0, 5, 4, 4, 1});
   CHECK(fields(nops_tensor1(NOPS_INT32, data, 7)) == Shape{2, 0, 0, 7, 1});
   CHECK(fields(nops_bytes(data, 96)) == Shape{3, 0, 0, 96, 1});

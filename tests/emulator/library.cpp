@@ -61,10 +61,16 @@ class WatchedBackend final : public Backend {
   [[nodiscard]] ScratchSizes scratch_sizes(const FsaParams& params) const override {
     return backend_->scratch_sizes(params);
   }
+  [[nodiscard]] ScratchSizes scratch_sizes(const TransducerParams& params) const override {
+    return backend_->scratch_sizes(params);
+  }
   void run(LstmCalls calls, Buffer scratch, void* stream) override {
     run_watched(calls, scratch, stream);
   }
   void run(const FsaParams& params, Buffer scratch, void* stream) override {
+    run_watched(params, scratch, stream);
+  }
+  void run(const TransducerParams& params, Buffer scratch, void* stream) override {
     run_watched(params, scratch, stream);
   }
   void run(const ScaleParams& params, void* stream) override {

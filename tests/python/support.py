@@ -96,7 +96,17 @@ def call_everything(rng):
     nativeops.fast_baum_welch_staircase(scores, [5, 4, 2], with_loop=True)
     nativeops.viterbi(scores, fsa, lengths, kind="cost")
     nativeops.ctc_align(scores, targets, lengths, kind="cost", gaps=np.eye(3, 4), gap_penalty=0.3)
+    rows, joiner = normal(rng, 3, 9, 4, 7), (normal(rng, 3, 9, 5), scores[:4].swapaxes(0, 1), w.T)
+    for gradient in (False, True):
+        nativeops.transducer_loss(
+            rows, targets, lengths, kind="logits", durations=[0, 1], sigma=0.1, gradient=gradient
+        )
+    nativeops.transducer_align(rows, targets, kind="cost", monotonic=True, delay_penalty=0.1)
+    for gradient in (False, True):
+        nativeops.joint_transducer_loss(*joiner, None, targets, lengths, gradient=gradient)
     return [
         *("lstm_forward", "lstm_backward", "full_sum", "full_sum_gradient"),
         *("ctc_loss", "ctc_loss_gradient", "fast_baum_welch", "viterbi", "ctc_align"),
+        *("transducer_loss", "transducer_loss_gradient", "transducer_align"),
+        *("joint_transducer_loss", "joint_transducer_loss_gradient"),
     ]

@@ -36,7 +36,10 @@ class Joint {
       compute_logits(nodes, first_row, rows);
       for (int64_t r = 0; r < rows; ++r) {
         const auto [member, t, u] = nodes[r];
-        if (!read_row(p_, Lattice(p_, wave_, member), t, u, {tile_.logits.row(first_row + r)})) {
+        const AnyRow row = {tile_.logits.row(first_row + r)};
+        const float shift = shift_of(row, p_.labels);
+        if (!Lattice(p_, wave_, member)
+                 .price(t, u, row, {shift, sum_of(row, p_.labels, shift, 0)})) {
           mark_not_finite(wave_, member);
         }
       }

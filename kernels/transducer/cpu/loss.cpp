@@ -28,10 +28,25 @@ void for_frames(Pass pass, const TransducerParams& p, const transducer::Wave& wa
 
 [[gnu::flatten]] void read_frames(const TransducerParams& p, const transducer::Wave& wave,
                                   int64_t member, Range frames) {
+  // A row's shift, its sum and its edges are each a long chain of steps. Short rows take them in
+  // batches, so that the processor overlaps the chains.
+  constexpr int64_t kMostRows = 16;
+  const int64_t batch = std::clamp<int64_t>(512 / p.labels, 1, kMostRows);
+  const int64_t ahead = batch * p.scores.stride_bytes[2];
+  transducer::RowSum sums[kMostRows];
   const Lattice lattice(p, wave, member);
   for (int64_t t = frames.begin; t < std::min(frames.end, lattice.length); ++t) {
-    for (int64_t u = 0; u <= lattice.target_len; ++u) {
-      if (!read_row(p, lattice, t, u, p.scores.row(lattice.b, t, u))) mark_not_finite(wave, member);
+    for (int64_t first = 0; first <= lattice.target_len; first += batch) {
+      const int64_t count = std::min(batch, lattice.target_len + 1 - first);
+      const auto row = [&](int64_t i) { return p.scores.row(lattice.b, t, first + i); };
+      if (p.kind == ScoreKind::kLogits) {
+        for (int64_t i = 0; i < count; ++i) sums[i].shift = shift_of(row(i), p.labels);
+        for (int64_t i = 0; i < count; ++i)
+          sums[i].sum = sum_of(row(i), p.labels, sums[i].shift, ahead);
+      }
+      for (int64_t i = 0; i < count; ++i) {
+        if (!lattice.price(t, first + i, row(i), sums[i])) mark_not_finite(wave, member);
+      }
     }
   }
 }

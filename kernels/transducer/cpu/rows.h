@@ -21,29 +21,28 @@ HWY_INLINE Vec last_vector(AnyRow row, int64_t count) {
   return load(lanes);
 }
 
-// Prices a node's edges from its row. False if the row is not finite.
-HWY_INLINE bool read_row(const TransducerParams& p, const Lattice& lattice, int64_t t, int64_t u,
-                         AnyRow row) {
-  if (p.kind != ScoreKind::kLogits) return lattice.price(t, u, row);
-  const int64_t count = p.labels;
-  const int64_t whole = (count - 1) / kLanes * kLanes;
-  const Vec last = last_vector(row, count);
-  Vec largest = last;
-  for (int64_t d = 0; d < whole; d += kLanes) largest = hn::Max(largest, load_widened(row, d));
+// The largest logit, or 0 if all are -inf.
+HWY_INLINE float shift_of(AnyRow row, int64_t count) {
+  Vec largest = last_vector(row, count);
+  for (int64_t d = 0; d + kLanes < count; d += kLanes)
+    largest = hn::Max(largest, load_widened(row, d));
   const float highest = max_of_lanes(largest);
-  const float shift = highest == -kInfinity ? 0 : highest;
+  return highest == -kInfinity ? 0 : highest;
+}
 
-  // The next row arrives from memory while this one is worked on.
-  const char* next_row = row.as<char>() + p.scores.stride_bytes[2];
+// The sum of exp(logit - shift). Meanwhile the row that lies `ahead` bytes on arrives from memory.
+HWY_INLINE double sum_of(AnyRow row, int64_t count, float shift, int64_t ahead) {
   const int64_t item_bytes = row.dtype == Dtype::kFloat32 ? 4 : 2;
   CompensatedSum<> sum;
-  for (int64_t d = 0; d < whole; d += kLanes) {
-    __builtin_prefetch(next_row + d * item_bytes);
+  int64_t d = 0;
+  for (; d + kLanes < count; d += kLanes) {
+    __builtin_prefetch(row.as<char>() + ahead + d * item_bytes);
     sum.add(exp_minus(load_widened(row, d) - splat(shift), 0));
   }
-  const auto counted = hn::FirstN(Floats(), whole == 0 ? 0 : whole + kLanes - count);
-  sum.add(hn::IfThenZeroElse(counted, exp_minus(last - splat(shift), 0)));
-  return lattice.price(t, u, row, shift, sum.all_lanes());
+  __builtin_prefetch(row.as<char>() + ahead + d * item_bytes);
+  const auto counted = hn::FirstN(Floats(), d == 0 ? 0 : d + kLanes - count);
+  sum.add(hn::IfThenZeroElse(counted, exp_minus(last_vector(row, count) - splat(shift), 0)));
+  return sum.all_lanes();
 }
 
 HWY_INLINE void fill_row(AnyRow row, int64_t count, float value) {

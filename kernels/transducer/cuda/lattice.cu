@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(kNodeThreads)
       for (int64_t d = lane_index(); d < p.labels; d += kWarp) sum += expf(row[d] - shift);
       sum = warp_reduce(sum, Plus{});
     }
-    if (lane_index() == 0 && !lattice.price(node.t, node.u, row, shift, sum)) {
+    if (lane_index() == 0 && !lattice.price(node.t, node.u, row, {shift, sum})) {
       atomicMax(&wave.sequences[node.member].status, kNotFinite);
     }
   });

@@ -130,3 +130,59 @@ def ctc_alignment(
     best = paths(scores, with_gaps, np.full(batch, frames), np.ones(batch))
     frame_costs = -np.take_along_axis(scores, best["labels"][..., None], 2)[..., 0]
     return {"labels": best["labels"] % labels, "frame_costs": frame_costs, "cost": best["cost"]}
+
+
+def _log_softmax(logits: Array) -> Array:
+    return np.asarray(logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True))
+
+
+def transducer(logits: Array, target: Array, moves: list[tuple[int, int]]) -> dict[str, Array]:
+    """One sequence's loss, d_scores, best cost and frames. The blank is 0.
+
+    `moves` has the frames and the labels that each edge advances. More than two of them come from
+    durations: the last logits then price 0, 1, ... frames.
+    """
+    frames, positions, width = logits.shape
+    is_timed = len(moves) > 2
+    labels = width - (max(moves)[0] + 1 if is_timed else 0)
+    parts = np.split(logits.astype(np.float64), [labels], axis=2)[: 1 + is_timed]
+    log_probs = np.dstack([_log_softmax(part) for part in parts])
+    edges = [  # from, to, and the entries that it pays
+        ((t, u), (t + dt, u + du), [int(target[u]) if du else 0] + [labels + dt] * is_timed)
+        for t, u in np.ndindex(frames, positions)
+        for dt, du in moves
+        if u + du < positions and t + dt + du * is_timed <= frames
+    ]
+    alpha, beta, best = np.full((3, frames + 1, positions), -np.inf)
+    alpha[0, 0] = beta[-1, -1] = best[-1, -1] = 0
+    for source, sink, paid in edges:
+        alpha[sink] = np.logaddexp(alpha[sink], alpha[source] + log_probs[source][paid].sum())
+    gradient, best_next = np.zeros(logits.shape), {}
+    for source, sink, paid in reversed(edges):
+        weight = log_probs[source][paid].sum()
+        beta[source] = np.logaddexp(beta[source], weight + beta[sink])
+        if weight + best[sink] > best[source]:
+            best[source], best_next[source] = weight + best[sink], sink
+        share = np.exp(alpha[source] + weight + beta[sink] - alpha[-1, -1])
+        gradient[source] += share * np.exp(log_probs[source])
+        gradient[source][paid] -= share
+    node, label_frames = (0, 0), np.zeros(positions, np.int32)
+    while node in best_next:
+        label_frames[node[1]], node = node[0], best_next[node]
+    totals = {"loss": -beta[0, 0], "cost": -best[0, 0]}
+    return totals | {"d_scores": gradient, "frames": label_frames[:-1]}
+
+
+def joint(given: dict[str, Array], target: Array) -> dict[str, Array]:
+    """One sequence's standard transducer loss behind a tanh joiner, and its gradients."""
+    v = {name: array.astype(np.float64) for name, array in given.items()}
+    hidden = np.tanh(v["encoder"][0, :, None] + v["predictor"][0])
+    found = transducer(hidden @ v["weight"].T + v["bias"], target, [(1, 0), (0, 1)])
+    d_sums = found["d_scores"] @ v["weight"] * (1 - hidden**2)
+    return {
+        "loss": found["loss"][None],
+        "d_encoder": d_sums.sum(1)[None],
+        "d_predictor": d_sums.sum(0)[None],
+        "d_weight": np.einsum("tud,tuj->dj", found["d_scores"], hidden),
+        "d_bias": found["d_scores"].sum((0, 1)),
+    }

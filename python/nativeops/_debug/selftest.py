@@ -167,6 +167,41 @@ def _alignment_cases(rng: np.random.Generator) -> Iterator[Case]:
         yield Case(name, "ctc_align", inputs, options, _pick(truth, "cost") if share else truth)
 
 
+def _transducer_cases(rng: np.random.Generator) -> Iterator[Case]:
+    frames, length, labels, width = 12, 5, 21, 19
+    targets = {"targets": rng.integers(1, labels, (1, length)).astype(np.int32)}
+    target = targets["targets"][0]
+    kind = {"kind": ENTRIES["transducer_loss"].inputs["kind"].choices["logits"]}
+    lattices = {
+        "standard": [(1, 0), (0, 1)],
+        "monotonic": [(1, 0), (1, 1)],
+        "durations": [(1, 0), (2, 0), (0, 1), (1, 1), (2, 1)],
+    }
+    for name, moves in lattices.items():
+        durations = {"durations": np.arange(3, dtype=np.int32)} if name == "durations" else {}
+        shape = (1, frames, length + 1, labels + 3 * len(durations))
+        scores = rng.standard_normal(shape, np.float32)
+        truth = {key: a[None] for key, a in reference.transducer(scores[0], target, moves).items()}
+        inputs = {"scores": scores, **targets, **durations}
+        options = kind | {"monotonic": name == "monotonic"}
+        for operation, outputs in (
+            ("transducer_loss", "loss"),
+            ("transducer_loss_gradient", "loss d_scores"),
+            ("transducer_align", "cost frames"),
+        ):
+            yield Case(f"{operation}, {name}", operation, inputs, options, _pick(truth, outputs))
+
+    given: dict[str, Array] = {
+        "encoder": rng.standard_normal((1, frames, width), np.float32),
+        "predictor": rng.standard_normal((1, length + 1, width), np.float32),
+        "weight": rng.standard_normal((labels, width), np.float32) / 4,
+        "bias": rng.standard_normal(labels, np.float32),
+    }
+    name, truth = "joint_transducer_loss", reference.joint(given, target)
+    yield Case(name, name, given | targets, {}, _pick(truth, "loss"))
+    yield Case(f"{name}_gradient", f"{name}_gradient", given | targets, {}, truth)
+
+
 def _check(backend: str, place: Place, case: Case) -> Check:
     # Poisoned, so that an element that is not written shows.
     blanks: dict[str, Any] = {
@@ -207,6 +242,7 @@ def selftest() -> Iterator[Check]:
     """Runs every case on every SIMD path of the CPU, and on every GPU."""
     rng = np.random.default_rng(0)
     cases = [*_lstm_cases(rng), *_automaton_cases(rng), *_alignment_cases(rng)]
+    cases += _transducer_cases(rng)
     for name, code in simd_paths().items():
         place = Place()
         place.simd = code

@@ -102,10 +102,11 @@ void run_transducer(const TransducerParams& params, Buffer scratch, const Kernel
       if (joiner.present) return kernels.joint_wave(params, wave, taken.tile, thread);
       kernels.transducer_wave(params, wave, thread);
     });
+    const Range own = team.share(joiner.d_bias.present ? params.labels : 0);
+    for (int64_t d = own.begin; d < own.end; ++d) {
+      joiner.d_bias[d] = static_cast<float>(taken.tile.bias_sums[d]);
+    }
   });
-  for (int64_t d = 0; d < params.labels && joiner.d_bias.present; ++d) {
-    joiner.d_bias[d] = static_cast<float>(taken.tile.bias_sums[d]);
-  }
 }
 
 }  // namespace nops::cpu

@@ -8,6 +8,7 @@
 #include "tests/lstm/case.h"
 #include "tests/support/catch.h"
 #include "tests/support/expect.h"
+#include "tests/transducer/case.h"
 
 namespace nops::test {
 namespace {
@@ -51,13 +52,34 @@ void for_each_fsa_call(const Backend& backend, const std::function<void(const Ma
   }
 }
 
+void for_each_transducer_call(const Backend& backend,
+                              const std::function<void(const MakeCall&)>& test) {
+  Random random(3);
+  const JointCase first = random_joint(random, {2, 6, 3, 5}, 4);
+  JointCase cases[] = {first, first};
+  cases[0].lattice.lengths = ints({6, 2});
+  cases[1].lattice.lengths = ints({3, 6});
+  for (JointCase& joint : cases) {
+    joint.encoder = random.normals(first.encoder.shape);
+    joint.lattice.scores = random.normals({2, 6, 4, 5});
+  }
+  test([&](int i, const Setup& setup) { return joint_call(backend, true, cases[i], setup); });
+  for (const auto op : {TransducerOp::kGradient, TransducerOp::kAlign}) {
+    test([&](int i, const Setup& setup) {
+      return transducer_call(backend, op, cases[i].lattice, setup);
+    });
+  }
+}
+
 void for_each_call(const std::function<void(const MakeCall&)>& test) {
   REQUIRE(cuda_device() != nullptr);
   for (const Backend& backend : lstm_backends()) {
     if (!backend.on_cpu()) for_each_lstm_call(backend, test);
   }
   for (const Backend& backend : backends()) {
-    if (!backend.on_cpu()) for_each_fsa_call(backend, test);
+    if (backend.on_cpu()) continue;
+    for_each_fsa_call(backend, test);
+    for_each_transducer_call(backend, test);
   }
 }
 

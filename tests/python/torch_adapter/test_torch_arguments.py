@@ -13,6 +13,8 @@ FSA = nativeops.ctc_fsa([[1]], None)
 X = torch.linspace(-1, 1, 12).view(3, 1, 4)
 W = X[0]
 CTC = (X, [[1]], [3], [1])
+RNNT = (X.view(1, 2, 2, 3), [[1]], [2], [1])
+JOINT = (X.view(1, 3, 4), X[:2].view(1, 2, 4), X[:, 0], None, [[1]], [3], [1])
 EDGES = (X, FSA.edges, FSA.weights, FSA.start_end_states, None)
 
 
@@ -45,6 +47,13 @@ CALLS = {
     nativeops.record: record,
     nativeops.replay: replay,
     nativeops.staircase_fsa: (([2],), {}),
+    nativeops.joint_transducer_loss: (JOINT, {}),
+    nativeops.transducer_align: (RNNT, {"kind": "cost"}),
+    nativeops.transducer_loss: (RNNT, {"kind": "cost"}),
+    nt.RNNTLoss: ((), {}),
+    nt.joint_rnnt_loss: (JOINT, {}),
+    nt.rnnt_loss: (RNNT, {}),
+    nt.transducer_align: (RNNT, {"kind": "cost"}),
     nt.CTCLoss: ((), {}),
     nt.LSTM: ((3, 5), {}),
     nt.ctc_loss: (CTC, {}),

@@ -50,6 +50,16 @@ def test_alignment_and_lexicon_workloads(compare):
     assert "tiny, gaps" in compare.report.table(rows)
 
 
+def test_transducer_workloads(compare):
+    workloads = [compare.rnnt(2, 6, 3, 5, target=1, tdt_slowdown=2)]
+    workloads.append(compare.joint(2, 6, 3, 5, 4, target=1))
+    rows = []
+    for workload in workloads:
+        rows += measured(compare, dataclasses.replace(workload, floor_seconds=lambda: 1e-9))
+    assert [row.ours.name for row in rows] == ["nativeops", "TDT", "nativeops"]
+    assert max(rows[0].ours.error, rows[2].ours.error) < 1e-5
+
+
 def test_refuses_results_that_disagree(compare, monkeypatch):
     real = nativeops.torch.ctc_loss
     monkeypatch.setattr(nativeops.torch, "ctc_loss", lambda *a, **k: 1.001 * real(*a, **k))

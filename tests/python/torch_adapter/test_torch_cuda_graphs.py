@@ -18,6 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 )
 def test_the_compiler_is_told_which_operators_read_the_host():
     names = ["ctc_loss", "full_sum", "viterbi", "fast_baum_welch", "lstm"]
+    names += ["transducer_loss", "transducer_align", "joint_transducer_loss"]
     names += [f"{name}_backward" for name in ("ctc_loss", "full_sum", "lstm")]
     for name in names:
         tags = getattr(torch.ops.nativeops, name).default.tags

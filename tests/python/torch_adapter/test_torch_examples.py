@@ -52,10 +52,11 @@ def test_attention_decoder_checks_its_gradients_and_learns():
     assert int(re.findall(r"without error: (\d+)%", output)[0]) >= 90
 
 
-def test_hybrid_hmm_learns_real_digits(test_data, tmp_path):
+@pytest.mark.parametrize("example", ["hybrid_hmm.py", "transducer.py"])
+def test_learns_real_digits(example, test_data, tmp_path):
     subprocess.run(["tar", "-C", tmp_path, "-xf", test_data / "spoken-digits.tar.gz"], check=True)
-    output = run(EXAMPLES / "hybrid_hmm.py", tmp_path)
-    assert float(re.findall(r"test word error: ([\d.]+)%", output)[0]) <= 5
+    output = run(EXAMPLES / example, tmp_path)
+    assert float(re.findall(r"test \w+ error: ([\d.]+)%", output)[0]) <= 5
 
 
 @pytest.fixture

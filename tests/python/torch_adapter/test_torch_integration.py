@@ -27,12 +27,24 @@ def weights_like(x, *shape):
     return torch.linspace(-0.5, 0.5, math.prod(shape), device=x.device).view(shape) * x[0, 0, 0]
 
 
+def rows_like(x):
+    return x.transpose(0, 1)[:, :, None] * weights_like(x, 3, 4)
+
+
+def joiner_like(x):
+    return x.transpose(0, 1), weights_like(x, 2, 3, 4), weights_like(x, 5, 4), x[:, 0, 0]
+
+
 # Each takes (5, 2, 4) and returns a differentiable scalar.
 LOSSES = {
     "ctc": lambda x: nt.ctc_loss(x, TARGETS, LENGTHS, (2, 1), kind="logits"),
     "concatenated": lambda x: nt.ctc_loss(x, TARGETS.flatten(), (5, 3), (2, 2), 0, "sum", True),
     "full_sum": lambda x: nt.full_sum_loss(x, FSA, LENGTHS, kind="logits").sum(),
     "weights": lambda x: nt.full_sum(x, FSA, kind="cost", weights=weights_like(x, 6)).loss.sum(),
+    "rnnt": lambda x: nt.rnnt_loss(rows_like(x), TARGETS, LENGTHS, (2, 1), 0, delay_penalty=0.1),
+    "tdt": lambda x: nt.rnnt_loss(rows_like(x), [[0, 0]] * 2, LENGTHS, (2, 1), durations=[0, 1]),
+    "joint": lambda x: nt.joint_rnnt_loss(*joiner_like(x), TARGETS, LENGTHS, (2, 1)),
+    "each": lambda x: nt.joint_rnnt_loss(*joiner_like(x), TARGETS, LENGTHS, None, 0, "none").sum(),
     "lstm2": lambda x: nt.lstm2(x, weights_like(x, 1, 4), mask=MASK, start=1, step=-2)[0].sum(),
     "generic": lambda x: nt.lstm_generic(x, weights_like(x, 1, 4), c0=x[0, :, :1])[2].sum(),
     "lowmem": lambda x: nt.lstm_lowmem(x, weights_like(x, 7, 12), None, lengths=(5, 0))[1].sum(),
@@ -49,7 +61,8 @@ def alignments(x):
     soft = nt.full_sum(x.detach(), FSA, kind="cost", posteriors=True).posteriors
     forced = nt.ctc_align(x, TARGETS, LENGTHS, (2, 1), kind="logits", gaps=MASK.T[:, 2:])
     best = nt.viterbi(x, FSA, LENGTHS, kind="cost")
-    return soft, *forced, *best, *nt.fast_baum_welch(x, *arrays, MASK)
+    emitted = nt.transducer_align(rows_like(x), TARGETS, LENGTHS, (2, 1), kind="logits")
+    return soft, *emitted, *forced, *best, *nt.fast_baum_welch(x, *arrays, MASK)
 
 
 def leaf(device="cpu"):
@@ -165,7 +178,10 @@ class Calls(TorchDispatchMode):
 
 
 @every_device
-@pytest.mark.parametrize("name", ["ctc", "full_sum", "weights", "lstm2", "module", "alignments"])
+@pytest.mark.parametrize(
+    "name",
+    ["ctc", "full_sum", "weights", "rnnt", "joint", "each", "lstm2", "module", "alignments"],
+)
 def test_opcheck(device, name):
     x = leaf(device)
     lstm = nt.LSTM(4, 3, bidirectional=True, batch_first=True, variant="generic", device=device)
@@ -177,7 +193,7 @@ def test_opcheck(device, name):
                 lstm(x, lengths=[2, 1, 0, 2, 2])[0].sum() if name == "module" else LOSSES[name](x)
             )
             torch.autograd.grad(loss, x, create_graph=True)  # runs the backward operator
-    assert len(calls.found) == (4 if name == "alignments" else 2)
+    assert len(calls.found) == (5 if name == "alignments" else 2)
     for operator, args in calls.found.items():
         forward = "backward" not in operator.name()
         leaves = [
