@@ -103,7 +103,7 @@ def main() -> None:
     if folder is None:
         print("No folder given: training on generated tones, not on speech.")
     model = Transducer()
-    train(model, train_set, epochs=40)
+    train(model, train_set, epochs=60)
 
     errors = 0
     for number, string in enumerate(make_strings(test_set, seed=0)):
