@@ -24,7 +24,7 @@ void check_targets(const Params& p) {
       const int32_t label = p.targets(b, i);
       if (label >= 0 && label < p.labels && label != p.blank) continue;
       fail(NOPS_ERROR_INDEX, "targets[", b, ", ", i, "] is ", label,
-           label == p.blank ? ", the blank" : concat(", outside 0..", p.labels - 1));
+           label == p.blank ? ", the blank among the labels 0.." : ", outside 0..", p.labels - 1);
     }
   }
 }

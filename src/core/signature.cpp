@@ -136,7 +136,7 @@ void Signature::check_shape(const Argument& argument) {
       if (bound < 0) refuse_shape(argument);
       expected = expected * bound + axis.extra;
     }
-    if (extent != expected) refuse_shape(argument);
+    if (extent != expected) refuse_shape(argument, axis.symbol);
   }
   if (!has_addressable_size(given)) {
     refuse(NOPS_ERROR_TOO_LARGE, argument, "has shape ", tuple_text(given.shape, given.rank),
@@ -144,7 +144,19 @@ void Signature::check_shape(const Argument& argument) {
   }
 }
 
-void Signature::refuse_shape(const Argument& argument) const {
+// "; L comes from targets", if an earlier argument has that letter in its shape.
+std::string Signature::origin_of(char symbol, const Argument& argument) const {
+  for (const Argument& other : table_.first(&argument - table_.data())) {
+    for (int32_t i = 0; i < other.shape.rank && is_present(tensor(other)); ++i) {
+      const Shape::Axis axis = other.shape.axes[i];
+      if (!is_named(axis) || axis.symbol != symbol) continue;
+      return concat("; ", symbol, " comes from ", prefix_, other.name);
+    }
+  }
+  return "";
+}
+
+void Signature::refuse_shape(const Argument& argument, char symbol) const {
   const nops_tensor& given = tensor(argument);
   std::array<int64_t, kMaxRank> expected{};
   bool known = true;
@@ -160,7 +172,8 @@ void Signature::refuse_shape(const Argument& argument) const {
   }
   refuse(NOPS_ERROR_SHAPE, argument, "has shape ", tuple_text(given.shape, given.rank),
          ", expected (", argument.shape.text, ")",
-         known ? " = " + tuple_text(expected.data(), argument.shape.rank) : hint);
+         known ? " = " + tuple_text(expected.data(), argument.shape.rank) : hint,
+         origin_of(symbol, argument));
 }
 
 void Signature::check_strides(const Argument& argument) const {
@@ -215,9 +228,9 @@ void Signature::check_overlaps() const {
       if (!may_overlap(tensor(output), tensor(other))) continue;
       const bool in_place = output.may_be != nullptr && std::strcmp(output.may_be, other.name) == 0;
       if (in_place && in_place_ && is_same_view(tensor(output), tensor(other))) continue;
-      refuse(NOPS_ERROR_OVERLAP, output, "overlaps ", other.name,
-             in_place ? "; it may only be the very same tensor, and in an LSTM only in inference"
-                      : "");
+      const char* rule = in_place_ ? "; to work in place it needs the same data, dtype and strides"
+                                   : "; an LSTM works in place only in inference";
+      refuse(NOPS_ERROR_OVERLAP, output, "overlaps ", other.name, in_place ? rule : "");
     }
   }
 }

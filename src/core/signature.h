@@ -5,6 +5,7 @@
 #include <array>
 #include <cstddef>
 #include <span>
+#include <string>
 
 #include "nativeops/nativeops.h"
 #include "src/core/tensor.h"
@@ -156,7 +157,8 @@ class Signature {
   [[nodiscard]] bool is_used(const Argument& argument, Purpose purpose) const;
   void check_type(const Argument& argument) const;
   void check_shape(const Argument& argument);
-  [[noreturn]] void refuse_shape(const Argument& argument) const;
+  [[noreturn]] void refuse_shape(const Argument& argument, char symbol = 0) const;
+  [[nodiscard]] std::string origin_of(char symbol, const Argument& argument) const;
   void check_strides(const Argument& argument) const;
   void check_data(const Argument& argument, int32_t memory) const;
   void check_overlaps() const;

@@ -60,7 +60,7 @@ TransducerCase random_transducer(Random& random, TransducerShape shape) {
   if (random.chance(0.8)) c.target_lens = random.integers({sequences}, 0, target_len);
   c.for_rows([&](int64_t b, int64_t t, int64_t u, bool is_real) {
     if (!is_real) std::fill_n(&c.scores(c.row(b, t, u)), c.width(), kNan);
-    if (u >= c.target_len(b) && u < target_len) c.targets(b, u) = -7;
+    if (u >= c.target_len(b) && u < shape.target_len) c.targets(b, u) = -7;
   });
   return c;
 }

@@ -149,6 +149,7 @@ def execute(
             raise ValueError(
                 f"{entry.name}: max_scratch_bytes is {max_scratch_bytes}, but this call needs "
                 f"at least {answer.min_scratch_bytes}"
+                + (", and its gradient may need more" if entry.gradient else "")
             )
         count = min(count, max_scratch_bytes)
     elif count > DEFAULT_SCRATCH_CAP:

@@ -31,7 +31,7 @@ def numbers(name: str, value: ArrayLike, rank: int | None) -> Array:
     """An array of any real dtype, and of any rank if `rank` is None."""
     if type(value) is not np.ndarray:
         if value is None:
-            raise TypeError(f"{name} must be an array, got None")
+            raise TypeError(f"{name} must be {'a number' if rank == 0 else 'an array'}, got None")
         try:
             value = _as_array(value)
         except (ValueError, TypeError, RuntimeError, BufferError) as error:

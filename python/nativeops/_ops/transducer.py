@@ -86,7 +86,7 @@ def transducer_loss(
     Args:
         scores: (B, T, L + 1, D), where scores[b, t, u] is for frame t after u labels. With K
             durations a row has D + K entries.
-        targets: (B, L), or a list of rows. None may be `blank`.
+        targets: (B, L), or a list of rows. No label may be `blank`.
         lengths: (B) in 0..T; T when absent.
         target_lens: (B) in 0..L; L when absent.
         kind: what `scores` holds: "cost", "log_prob", or "logits" (the log-softmax is fused in).

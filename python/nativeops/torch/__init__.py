@@ -61,8 +61,8 @@ __all__ = [
 
 def _refuse_scripting(*_: object) -> NoReturn:
     raise RuntimeError(
-        "torch.jit.script cannot compile nativeops: use torch.compile or torch.jit.trace, or "
-        "script a torch.nn.LSTM that has loaded the state_dict"
+        "torch.jit.script cannot compile nativeops: use torch.compile or torch.jit.trace. For an "
+        "LSTM, you can script a torch.nn.LSTM that has loaded the state_dict"
     )
 
 

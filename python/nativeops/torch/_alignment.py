@@ -120,7 +120,7 @@ def forced_align(
 
     Args:
         log_probs: (B, T, D).
-        targets: (B, L). None may be `blank`.
+        targets: (B, L). No label may be `blank`.
         input_lengths: (B); T by default.
         target_lengths: (B); L by default.
         blank: The blank's label.

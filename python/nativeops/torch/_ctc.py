@@ -128,7 +128,7 @@ def ctc_loss(
 
     Args:
         log_probs: (T, B, D), or (T, D) for one sequence.
-        targets: (B, L) padded, or all concatenated. None may be `blank`.
+        targets: (B, L) padded, or all concatenated. No label may be `blank`.
         input_lengths: (B).
         target_lengths: (B).
         blank: The blank's label.

@@ -45,7 +45,7 @@ class _Joint(Operator):
         loss = zeroed_infinity(loss) if given["zero_infinity"] else loss
         outputs["loss"].copy_(loss.sum() if given["summed"] else loss)
 
-    def request(self, given: Values) -> None:
+    def request(self, given: Values, is_direct: bool) -> None:
         for name in _INPUTS:
             needs_gradient = given[name] is not None and given[name].requires_grad
             given[f"for_{name}"] = given["summed"] and needs_gradient
@@ -105,23 +105,27 @@ def joint_rnnt_loss(
         predictor: (B, L + 1, J), where position u has seen u labels.
         weight: (D, J), as in torch.nn.Linear.
         bias: (D), or None.
+        lengths: (B), the frames of each sequence.
         reduction: "mean" over B, "sum", or "none", whose backward computes the logits once more.
         activation: "tanh" or "relu".
     """
     option("reduction", reduction, REDUCTIONS)
-    given = admit(
-        _JOINT.entry,
-        encoder=encoder,
-        predictor=predictor,
-        weight=weight,
-        bias=bias,
-        targets=target_rows(targets),
-        lengths=lengths,
-        target_lens=target_lengths,
-        activation=activation,
-        monotonic=monotonic,
-        delay_penalty=delay_penalty,
-    )
+    try:
+        given = admit(
+            _JOINT.entry,
+            encoder=encoder,
+            predictor=predictor,
+            weight=weight,
+            bias=bias,
+            targets=target_rows(targets),
+            lengths=lengths,
+            target_lens=target_lengths,
+            activation=activation,
+            monotonic=monotonic,
+            delay_penalty=delay_penalty,
+        )
+    except (ValueError, TypeError) as error:
+        raise with_pytorch_names(error, _PYTORCH_NAMES) from None
     loss: Tensor = _JOINT(
         **given,
         blank=counted_from_the_end(blank, weight.shape[0]),

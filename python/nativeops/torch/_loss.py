@@ -16,12 +16,12 @@ from nativeops.torch._place import TorchPlace
 class Loss(Operator):
     """An operator that takes `scores` and the flag `gradient`, and gives loss and d_scores."""
 
-    def request(self, given: Values) -> None:
+    def request(self, given: Values, is_direct: bool) -> None:
         scores, weights = given["scores"], given.get("weights")
         # Edge counts are summed over sequences, each times its d_loss, so they wait for backward.
         given["gradient"] = weights is None or not weights.requires_grad
         # A rounded gradient serves only a d_loss of ones, which a GPU or a tracer cannot tell.
-        if self.rounds_gradient(given) and not (scores.is_cpu and type(scores) is Tensor):
+        if self.rounds_gradient(given) and not (is_direct and scores.is_cpu):
             given["gradient"] = False
 
     def keep(self, ctx: Any, given: Values, outputs: Values) -> None:

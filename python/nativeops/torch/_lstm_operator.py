@@ -99,7 +99,7 @@ class _Forward(Operator):
             directions.append(calls.Direction(values, results, sources))
         calls.call_directions(FORWARD, place, directions)
 
-    def request(self, given: Values) -> None:
+    def request(self, given: Values, is_direct: bool) -> None:
         given["training"] = True
 
     def keep(self, ctx: Any, given: Values, outputs: Values) -> None:

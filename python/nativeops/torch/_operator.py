@@ -58,15 +58,16 @@ class Operator:
         self._function: Any = type(f"Nativeops_{name}_", (torch.autograd.Function,), methods)
         _LIBRARY.impl(name, partial(self._kernel, True), "CPU")
         _LIBRARY.impl(name, partial(self._kernel, True), "CUDA")
-        _LIBRARY.impl(name, self._autograd_kernel, "Autograd")
+        _LIBRARY.impl(name, partial(self._autograd_kernel, False), "Autograd")
         torch.library.register_fake(self._overload, partial(self._kernel, False), lib=_LIBRARY)
 
     def __call__(self, **given: Any) -> Values:
         """The outputs by name. An argument that is not given is None, or False."""
         values = [given.get(name, default) for name, default in self._defaults]
         # A trip through the dispatcher costs as much as a small call's arithmetic.
-        kernel = self._autograd_kernel if _autograd_comes_first(values) else self._overload
-        return dict(zip(self.outputs, kernel(*values)))  # noqa: B905 - not traced with `strict`
+        is_direct = _autograd_comes_first(values)
+        results = self._autograd_kernel(True, *values) if is_direct else self._overload(*values)
+        return dict(zip(self.outputs, results))  # noqa: B905 - not traced with `strict`
 
     # ---- What an operation may override ----------------------------------------------------------
 
@@ -89,11 +90,12 @@ class Operator:
         """Fills the outputs."""
         calls.call(self.entry, place, given, outputs)
 
-    def request(self, given: Values) -> None:
+    def request(self, given: Values, is_direct: bool) -> None:
         """Sets the flags by which forward prepares for backward.
 
         It runs only where autograd tracks the call, which code in front of the operator cannot
-        know under vmap or in a traced graph.
+        know under vmap or in a traced graph. Through the dispatcher the flags must not depend on
+        who is tracing, since they shape the outputs; a direct call has gone past it.
         """
 
     def keep(self, ctx: Any, given: Values, outputs: Values) -> None:
@@ -122,7 +124,7 @@ class Operator:
         with torch._C._AutoDispatchBelowAutograd():
             return self._overload(*values)  # type: ignore[no-any-return]
 
-    def _autograd_kernel(self, *values: Any) -> tuple[Tensor, ...]:
+    def _autograd_kernel(self, is_direct: bool, *values: Any) -> tuple[Tensor, ...]:
         if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*values)):
             return self._below_autograd(values)
         if torch._C._are_functorch_transforms_active():
@@ -132,7 +134,7 @@ class Operator:
             )
         given = dict(zip(self.names, values, strict=True))
         if self.gradient:
-            self.request(given)
+            self.request(given, is_direct)
         return self._function.apply(*given.values())  # type: ignore[no-any-return]
 
     def _forward(self, ctx: Any, *values: Any) -> tuple[Tensor, ...]:

@@ -120,7 +120,7 @@ def rnnt_loss(
 
     Args:
         logits: (B, T, L + 1, D). With K durations a row has D + K entries.
-        targets: (B, L), padded. None may be `blank`.
+        targets: (B, L), padded. No label may be `blank`.
         logit_lengths: (B).
         target_lengths: (B).
         blank: The blank's label. A negative one counts from D.
@@ -178,6 +178,7 @@ class RNNTLoss(nn.Module):
         durations: Integers | None = None,
         sigma: float = 0.0,
         delay_penalty: float = 0.0,
+        max_scratch_bytes: int | None = None,
     ) -> None:
         super().__init__()
         self.blank, self.clamp = integer("blank", blank), real("clamp", clamp)
@@ -187,6 +188,7 @@ class RNNTLoss(nn.Module):
         self.monotonic = flag("monotonic", monotonic)
         self.durations = as_tensor("durations", durations)
         self.sigma, self.delay_penalty = real("sigma", sigma), real("delay_penalty", delay_penalty)
+        self.max_scratch_bytes = budget(max_scratch_bytes)
 
     def forward(
         self, logits: Tensor, targets: Integers, logit_lengths: Integers, target_lengths: Integers
@@ -206,6 +208,7 @@ class RNNTLoss(nn.Module):
             durations=self.durations,
             sigma=self.sigma,
             delay_penalty=self.delay_penalty,
+            max_scratch_bytes=self.max_scratch_bytes,
         )
 
 

@@ -52,6 +52,13 @@ LOSSES = {
 every_loss = pytest.mark.parametrize("loss_of", LOSSES.values(), ids=LOSSES)
 
 
+# These write a 16-bit gradient directly.
+ROUNDING = {
+    "rnnt16": lambda x: nt.rnnt_loss(rows_like(x).bfloat16(), TARGETS, LENGTHS, (2, 1), 0),
+    "ctc16": lambda x: LOSSES["ctc"](x.repeat(1, 1, 128).bfloat16()),
+}
+
+
 def alignments(x):
     arrays = (
         torch.tensor([[0, 0], [0, 0], [1, 2], [0, 0]]),
@@ -180,7 +187,18 @@ class Calls(TorchDispatchMode):
 @every_device
 @pytest.mark.parametrize(
     "name",
-    ["ctc", "full_sum", "weights", "rnnt", "joint", "each", "lstm2", "module", "alignments"],
+    [
+        "ctc",
+        "full_sum",
+        "weights",
+        "rnnt",
+        "joint",
+        "each",
+        *ROUNDING,
+        "lstm2",
+        "module",
+        "alignments",
+    ],
 )
 def test_opcheck(device, name):
     x = leaf(device)
@@ -189,9 +207,8 @@ def test_opcheck(device, name):
         if name == "alignments":
             alignments(x)
         else:
-            loss = (
-                lstm(x, lengths=[2, 1, 0, 2, 2])[0].sum() if name == "module" else LOSSES[name](x)
-            )
+            module = {"module": lambda x: lstm(x, lengths=[2, 1, 0, 2, 2])[0].sum()}
+            loss = (LOSSES | ROUNDING | module)[name](x)
             torch.autograd.grad(loss, x, create_graph=True)  # runs the backward operator
     assert len(calls.found) == (5 if name == "alignments" else 2)
     for operator, args in calls.found.items():

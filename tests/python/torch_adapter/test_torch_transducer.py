@@ -139,7 +139,7 @@ def test_zero_infinity(device, reduction):
 @pytest.mark.parametrize(
     ("change", "error", "words"),
     [
-        ({"logits": torch.zeros(3, 7, 3, 5)}, ValueError, r"logits .*L\+1"),
+        ({"logits": torch.zeros(3, 7, 3, 5)}, ValueError, r"logits .*L\+1.*L comes from targets"),
         ({"logits": torch.zeros(3, 7, 5)}, ValueError, "logits must have 4"),
         ({"logits": torch.zeros(3, 7, 4, 5).double()}, TypeError, "logits has dtype"),
         ({"targets": TARGETS.flatten()}, ValueError, r"targets must be padded to \(B, L\)"),
@@ -147,6 +147,7 @@ def test_zero_infinity(device, reduction):
         ({"target_lengths": [1, 1]}, ValueError, "target_lengths has shape"),
         ({"blank": -6}, ValueError, "blank is -6"),
         ({"clamp": float("nan")}, ValueError, "clamp"),
+        ({"clamp": None}, TypeError, "clamp must be a number"),
         ({"durations": [1, 1]}, ValueError, "durations.* distinct"),
         ({"reduction": "avg"}, ValueError, "reduction"),
         ({"fused_log_softmax": "no"}, TypeError, "fused_log_softmax"),
@@ -157,3 +158,27 @@ def test_a_bad_argument_is_named(device, change, error, words):
     given |= {"logit_lengths": LENGTHS, "target_lengths": COUNTS} | change
     with pytest.raises(error, match=words):
         nt.rnnt_loss(**given | {"logits": given["logits"].to(device)})
+
+
+def test_forgotten_duration_logits_show_in_the_count_of_labels():
+    with pytest.raises(ValueError, match=r"is 2, the blank among the labels 0\.\.2"):
+        nt.rnnt_loss(torch.zeros(3, 7, 4, 5), *REST, durations=[0, 1])
+
+
+def test_the_joint_loss_names_the_argument_that_set_an_extent():
+    (encoder, *others), _ = joiner("cpu")
+    with pytest.raises(ValueError, match="B comes from encoder"):
+        nt.joint_rnnt_loss(encoder.transpose(0, 1), *others, *REST)
+    with pytest.raises(TypeError, match="target_lengths cannot be read"):
+        nt.joint_rnnt_loss(encoder, *others, TARGETS, LENGTHS, "ab")
+
+
+def test_a_budgets_error_says_whether_it_covers_the_gradient():
+    loss_of, logits = nt.RNNTLoss(max_scratch_bytes=1), torch.zeros(3, 7, 4, 5)
+    with pytest.raises(ValueError, match=r"at least \d+, and its gradient may need more"):
+        loss_of(logits, *REST)
+    with pytest.raises(ValueError, match=r"at least \d+$") as refusal:
+        loss_of(logits.requires_grad_(), *REST)
+    loss_of.max_scratch_bytes = int(str(refusal.value).split()[-1])
+    loss_of(logits, *REST).backward()
+    assert logits.grad.any()
