@@ -191,7 +191,8 @@ install_nativeops() {
   read -ra options <<< "${NATIVEOPS_MESON_OPTIONS:-}"
   say "Building the wheel in build-wheel"
   rm -rf build-wheel
-  quietly python -m pip wheel --no-deps -w build-wheel "${options[@]/#/-Csetup-args=}" .
+  # With a base folder, ccache can give these objects to a build in a copy of the repository.
+  CCACHE_BASEDIR=$root quietly python -m pip wheel --no-deps -w build-wheel "${options[@]/#/-Csetup-args=}" .
   wheel=$(echo "$root"/build-wheel/*.whl)
   quietly python -m pip uninstall -y nativeops
   pip_install "$wheel"
