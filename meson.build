@@ -63,6 +63,21 @@ nativeops = library(
 nativeops_dep = declare_dependency(link_with: nativeops, include_directories: public_include)
 meson.override_dependency('nativeops', nativeops_dep)
 
+# The Python package looks for the shims beside the library.
+subdir('python/shims')  # shim_sources, shim_call
+foreach framework, sources : shim_sources
+  shared_library(
+    'nativeops_' + framework,
+    sources,
+    link_whole: shim_call,
+    include_directories: private_include,
+    dependencies: [nativeops_dep, threads, cpp.find_library('dl', required: false)],
+    gnu_symbol_visibility: 'inlineshidden',
+    install: get_option('python'),
+    install_rpath: '$ORIGIN',
+  )
+endforeach
+
 install_headers('include/nativeops/nativeops.h', subdir: 'nativeops')
 import('pkgconfig').generate(
   nativeops,

@@ -3,7 +3,7 @@ python = import('python').find_installation(pure: true)
 package_dir = python.get_install_dir() / 'nativeops'
 
 caches = ['__pycache__']
-foreach package : ['_core', '_debug', '_ops', 'torch']
+foreach package : ['_core', '_debug', '_ops', '_traced', 'jax', 'tensorflow', 'torch']
   caches += package / '__pycache__'
 endforeach
 install_subdir(

@@ -13,6 +13,7 @@ import nativeops
 from . import report
 from .alignment import lexicon, noise, speech
 from .automata import MissingDataError, ctc, ctc_bfloat16, edge_list, staircase, wsj
+from .frameworks import ctc_in, keras_lstm
 from .lstm import lstm
 from .measure import DisagreementError, Row, Workload, measure, sgemm_flops
 from .streaming import streaming
@@ -33,6 +34,11 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "bpe": lambda: ctc(250, 16, 5000, 60, target=5),
     "bpe-bfloat16": lambda: ctc_bfloat16(250, 16, 5000, 60),
     "long": lambda: ctc(4000, 2, 32, 800, target=20),
+    "chars-tensorflow": lambda: ctc_in(
+        "tensorflow", 500, 32, 32, 100, {"TensorFlow": 200, "TensorFlow, sparse labels": 1}
+    ),
+    "chars-jax": lambda: ctc_in("jax", 500, 32, 32, 100, {"optax": 8}),
+    "ragged-keras": lambda: keras_lstm(300, 16, 512, target=5),
     "edge-list": lambda: edge_list(500, 32, 32, 100, target=100),
     "staircase": lambda: staircase(100, 16, target=100),
     "wsj": lambda: wsj(700, 128, target=500),
@@ -56,7 +62,7 @@ def _positive(text: str) -> int:
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="./run compare",
-        description="Times this library beside PyTorch, torchaudio, optax and RETURNN, and checks "
+        description="Times this library beside the frameworks' own functions and RETURNN, and checks "
         "that their results agree. Wants a quiet machine.",
     )
     add = parser.add_argument

@@ -35,7 +35,7 @@ def _named(returned: tuple[Tensor, Tensor]) -> Results:
     return {"loss": returned[0].detach(), "gradient": returned[1]}
 
 
-def _gradient_error(results: Results, reference: Results) -> float | None:
+def gradient_error(results: Results, reference: Results) -> float | None:
     """The largest absolute error, over the leading sequences that the reference covers."""
     if "gradient" not in results:
         return None
@@ -92,7 +92,7 @@ def ctc(
         tuple(goals),
         TOLERANCES,
         lambda: _named(pytorch(logits.detach().double().requires_grad_())),
-        _gradient_error,
+        gradient_error,
         lambda: copy_seconds(logits),
     )
 
@@ -122,7 +122,7 @@ def ctc_bfloat16(frames: int, sequences: int, labels: int, length: int) -> Workl
         (Goal(("float32",), 1.0),),
         TOLERANCES,
         reference,
-        _gradient_error,
+        gradient_error,
         lambda: copy_seconds(narrow),
     )
 
@@ -189,7 +189,7 @@ def _baum_welch(costs: Tensor, fsa: nativeops.Fsa, target: float) -> Workload:
         (Goal(("RETURNN",), target),),
         TOLERANCES,
         lambda: _float64_posteriors(costs, fsa),
-        _gradient_error,
+        gradient_error,
         lambda: copy_seconds(costs),
     )
 
@@ -264,6 +264,6 @@ def wsj(frames: int, sequences: int, *, target: float) -> Workload:
         (Goal(("RETURNN",), target),),
         {**TOLERANCES, **{f"{key} of the part": value for key, value in TOLERANCES.items()}},
         lambda: _float64_posteriors(costs[:, :1], single),
-        _gradient_error,
+        gradient_error,
         lambda: copy_seconds(costs),
     )

@@ -24,6 +24,8 @@ and the joint loss the largest relative 2-norm of a result, for other losses the
 error of the gradient, and for an alignment its cost over the best. Pairs are ours / the peer's.
 On wsj, RETURNN runs 50 frames of 4 sequences, and its time is scaled by edges and frames."""
 
+PEERS = ("torch", "torchaudio", "tensorflow", "keras", "jax", "optax", "returnn")
+
 
 def machine() -> dict[str, Any]:
     """The hardware and software that the figures belong to."""
@@ -37,9 +39,7 @@ def machine() -> dict[str, Any]:
         "simd": build.simd,
         "blas": build.blas,
         "nativeops": build.version,
-        **{
-            name: installed.get(name) for name in ("torch", "torchaudio", "optax", "jax", "returnn")
-        },
+        **{name: installed.get(name) for name in PEERS},
     }
 
 

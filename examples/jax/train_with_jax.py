@@ -7,11 +7,11 @@ import sys
 
 import jax
 import jax.numpy as jnp
-import nativeops_jax
 import numpy as np
 from numpy.typing import NDArray
 
 import nativeops
+import nativeops.jax
 
 FRAMES, BATCH, CELLS, LABELS, MAX_TARGET, STEPS = 24, 16, 32, 6, 5, 200
 # A CTC automaton has at most 2 L + 2 states, and a few edges into each.
@@ -40,15 +40,15 @@ def make_batch(rng: np.random.Generator) -> tuple[NDArray[np.float32], jax.Array
 
 
 def mean_loss(
-    parameters: Parameters, x: jax.Array, lengths: jax.Array, fsa: nativeops_jax.PreparedFsa
+    parameters: Parameters, x: jax.Array, lengths: jax.Array, fsa: nativeops.jax.PreparedFsa
 ) -> jax.Array:
-    y, _, _ = nativeops_jax.lstm2(x @ parameters["w_in"], parameters["w"], lengths=lengths)
-    return nativeops_jax.full_sum(y @ parameters["w_out"], fsa, lengths, kind="logits").mean()
+    y, _, _ = nativeops.jax.lstm2(x @ parameters["w_in"], parameters["w"], lengths=lengths)
+    return nativeops.jax.full_sum_loss(y @ parameters["w_out"], fsa, lengths, kind="logits").mean()
 
 
 @jax.jit
 def train_step(
-    parameters: Parameters, x: jax.Array, lengths: jax.Array, fsa: nativeops_jax.PreparedFsa
+    parameters: Parameters, x: jax.Array, lengths: jax.Array, fsa: nativeops.jax.PreparedFsa
 ) -> tuple[Parameters, jax.Array]:
     global traces
     traces += 1  # this body runs only when JAX compiles it
@@ -66,7 +66,7 @@ def main() -> int:
     losses = []
     for step in range(STEPS + 1):
         x, lengths, fsa = make_batch(rng)
-        parameters, loss = train_step(parameters, x, lengths, nativeops_jax.prepare(fsa, **PAD_TO))
+        parameters, loss = train_step(parameters, x, lengths, nativeops.jax.prepare(fsa, **PAD_TO))
         losses.append(float(loss))
         if step % 40 == 0:
             print(f"step {step:3}: {fsa.num_edges} edges, loss {losses[-1]:.3f}")

@@ -3,6 +3,7 @@
 # a wheel, and `pip install git+file://...`, which builds the last commit.
 #
 # Usage: check_install.sh [WHEEL] [PIP_OPTION...]
+# The python3 on PATH lends its PyTorch, TensorFlow, JAX and Keras, which are too large to install.
 # Without a wheel it builds one. The options go to the builds: -Csetup-args=-Dcuda=disabled, say.
 set -euo pipefail
 
@@ -21,9 +22,10 @@ fail() {
   exit 1
 }
 
-# Runs the README's example and the self-test in the environment $1, with no variable set.
+# Runs the self-test and each page's first example in the environment $1, with no variable set.
 try() {
-  env -i "$1/bin/python" "$root/tests/python/run_snippets.py" "$root/README.md" --without-torch
+  local first_examples=(env -i "$1/bin/python" "$root/tests/python/run_snippets.py" --first)
+  "${first_examples[@]}" "$root/README.md"
   env -i "$1/bin/nativeops" selftest
   local library
   library=$(env -i "$1/bin/nativeops" info | sed -n 's/^library: *//p')
@@ -33,8 +35,12 @@ try() {
     fail "the library must not need the above"
   fi
   compgen -G "$1/lib/*/site-packages/nativeops/py.typed" > /dev/null || fail "py.typed is missing"
-  compgen -G "$1/lib/*/site-packages/nativeops/torch/__init__.py" > /dev/null ||
-    fail "nativeops.torch is missing"
+
+  # What a .pth file names comes after the environment's own packages.
+  python3 -c 'import site; print(*site.getsitepackages(), sep="\n")' \
+    > "$(echo "$1"/lib/*/site-packages)/frameworks.pth"
+  "$1/bin/pip" install -q --no-index 'nativeops[torch,tensorflow,jax,keras]'
+  "${first_examples[@]}" "$root"/docs/{pytorch,tensorflow,jax,keras}.md
 }
 
 echo "==> pip install git+file://$root"

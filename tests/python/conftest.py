@@ -7,6 +7,9 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
+os.environ.setdefault("JAX_PLATFORMS", "cpu")  # gpu-check sets it, and TensorFlow's tests follow
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")  # for shard_map
+
 # Seeded, so that CI gives the same verdict every time. `--hypothesis-profile=long` searches anew.
 _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", derandomize=True, max_examples=60, **_COMMON)

@@ -1,7 +1,7 @@
-"""Runs the ```python blocks of one Markdown page, in order and in one namespace.
+"""Runs the ```python blocks of Markdown pages: each page's in order and in one namespace.
 
-Usage: run_snippets.py PAGE [--without-torch]. It needs only the standard library, and works in an
-empty temporary folder. The option leaves out the blocks that mention torch.
+Usage: run_snippets.py [--first] PAGE... It needs only the standard library, and works in an empty
+temporary folder. The option runs only each page's first block.
 """
 
 import os
@@ -24,9 +24,8 @@ def snippets(page):
     ]
 
 
-def main(page, *options):
-    page = Path(page).resolve()
-    blocks = [b for b in snippets(page) if "--without-torch" not in options or "torch" not in b]
+def run(page, first_only):
+    blocks = snippets(page)[: 1 if first_only else None]
     if not blocks:
         sys.exit(f"{page} has no Python to run")
     module = sys.modules["snippets"] = types.ModuleType("snippets")
@@ -38,4 +37,5 @@ def main(page, *options):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    for each in [Path(name).resolve() for name in sys.argv[1:] if name != "--first"]:
+        run(each, "--first" in sys.argv)

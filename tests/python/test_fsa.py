@@ -95,8 +95,8 @@ def test_it_cannot_go_stale(fsa):
 
 def test_it_is_prepared_once_and_freed(monkeypatch, rng):
     gc.collect()
-    before, calls, real = (len(_fsa.by_token), len(_fsa._sources)), [], _fsa._prepare_on_host
-    monkeypatch.setattr(_fsa, "_prepare_on_host", lambda a: calls.append(1) or real(a))
+    before, calls, real = (len(_fsa.by_token), len(_fsa._sources)), [], _fsa.prepare_on_host
+    monkeypatch.setattr(_fsa, "prepare_on_host", lambda a: calls.append(1) or real(a))
     fsa = nativeops.staircase_fsa([3])
     for operation in (nativeops.full_sum, nativeops.viterbi, nativeops.full_sum):
         operation(normal(rng, 3, 1, 3), fsa, kind="cost")

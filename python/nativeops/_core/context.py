@@ -2,12 +2,13 @@
 
 import contextlib
 import ctypes
+import functools
 import operator
 import os
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +57,13 @@ class _Settings:
         self.forked = _imported_after_fork()
         # One entry per open `checked` block; appending and popping are atomic.
         self.checks = [True] if env_flag("NATIVEOPS_CHECK") else []
+        self.followers: list[Callable[[int, int, bool], None]] = []
+        self._publishing = threading.Lock()
+
+    def publish(self) -> None:
+        for follower in self.followers:
+            with self._publishing:  # so that an older state cannot arrive last
+                follower(1 if self.forked else self.threads, self.simd, bool(self.checks))
 
 
 # The contexts of threads that have ended, by options. Making or destroying a CUDA context is slow
@@ -84,7 +92,8 @@ _contexts = _Contexts()
 _OPTIONS = ("backend", "device", "threads", "simd", "allow_tf32", "lstm_path", "checked")
 
 
-def _load_pips_cublas() -> None:
+@functools.cache
+def load_pips_cublas() -> None:
     """The library asks for cuBLAS by name, which finds pip's copy only once that is loaded."""
     for folder in sys.path:
         for path in sorted(Path(folder).glob("nvidia/*/lib/libcublas.so.*"), reverse=True):
@@ -100,7 +109,7 @@ def _unused_context(place: Place, key: tuple[int, ...]) -> Any:
     options.struct_size = ffi.sizeof("nops_context_options")
     created = ffi.new("nops_context**")
     if place.backend != CPU and options.lstm_path != lib.NOPS_LSTM_PATH_NONE:
-        _load_pips_cublas()
+        load_pips_cublas()
     with place.current():
         check(lib.nops_context_create(options, created))
     return ffi.gc(created[0], lib.nops_context_destroy)
@@ -133,8 +142,14 @@ def describe_context(place: Place) -> Any:
     return info
 
 
+def follow_settings(follower: Callable[[int, int, bool], None]) -> None:
+    """Gives the threads, SIMD path and checked mode to a shim, now and after each change."""
+    _settings.followers.append(follower)
+    _settings.publish()
+
+
 def set_num_threads(n: int) -> None:
-    """Sets the most threads that a NumPy call uses, for the whole process.
+    """Sets the most threads that a NumPy, TensorFlow or JAX call uses, for the whole process.
 
     0 restores OpenMP's default. The PyTorch adapter follows `torch.set_num_threads` instead.
     """
@@ -145,6 +160,7 @@ def set_num_threads(n: int) -> None:
     if not 0 <= count < 2**31:
         raise ValueError(f"n must be a thread count, or 0 for OpenMP's default, got {count}")
     _settings.threads = count
+    _settings.publish()
 
 
 def get_num_threads() -> int:
@@ -166,6 +182,8 @@ def checked() -> Iterator[None]:
     """
     _settings.checks.append(True)
     try:
+        _settings.publish()
         yield
     finally:
         _settings.checks.pop()
+        _settings.publish()

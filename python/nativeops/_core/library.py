@@ -20,23 +20,26 @@ def header_path() -> Path:
     return installed if installed.is_file() else _CHECKOUT / "include/nativeops/nativeops.h"
 
 
+def find_library(name: str, *first: Path) -> Path:
+    """A shared library in one of the `first` folders, the wheel, or a checkout's ./build."""
+    folders = [*first, _PACKAGE.parent / _WHEEL_LIBRARIES, _CHECKOUT / "build"]
+    # Some systems keep a wheel's binaries (lib64) apart from its Python (lib).
+    folders += [Path(entry, _WHEEL_LIBRARIES) for entry in sys.path if entry]
+    for folder in folders:
+        for path in sorted(folder.glob(name + "*")):
+            if path.is_file():
+                return path
+    raise ImportError(
+        f"{name} is in neither {folders[0]} nor {folders[1]}. Install the package with pip (not "
+        "editable), or set NATIVEOPS_LIBRARY to the path of libnativeops.so in a build folder."
+    )
+
+
 @functools.cache
 def library_path() -> Path:
     """The shared library: $NATIVEOPS_LIBRARY, the wheel's own, or a checkout's ./build."""
     chosen = os.environ.get("NATIVEOPS_LIBRARY")
-    if chosen:
-        return Path(chosen).absolute()
-    folders = [_PACKAGE.parent / _WHEEL_LIBRARIES, _CHECKOUT / "build"]
-    # Some systems keep a wheel's binaries (lib64) apart from its Python (lib).
-    folders += [Path(entry, _WHEEL_LIBRARIES) for entry in sys.path if entry]
-    for folder in folders:
-        for path in sorted(folder.glob("libnativeops.so*")):
-            if path.is_file():
-                return path
-    raise ImportError(
-        f"libnativeops.so is in neither {folders[0]} nor {folders[1]}. Install the package with "
-        "pip (not editable), or set NATIVEOPS_LIBRARY to the library's path."
-    )
+    return Path(chosen).absolute() if chosen else find_library("libnativeops.so")
 
 
 def _declarations(header: str) -> str:

@@ -55,8 +55,10 @@ def convert_arrays(
     }
 
 
-def _prepare_on_host(arrays: Mapping[str, Array | None]) -> Prepared:
-    args, raw = _PREPARE.fill(HOST, {f"arrays.{name}": arrays[name] for name in FIELDS}, {})
+def prepare_on_host(arrays: Mapping[str, Array | None], **pad_to: int) -> Prepared:
+    """Prepares `convert_arrays`' result, with at least the given bounds."""
+    tensors = {f"arrays.{name}": arrays[name] for name in FIELDS}
+    args, raw = _PREPARE.fill(HOST, tensors, {"pad_to": pad_to})
     sizes = ffi.new("nops_sizes*")
     check(lib.nops_fsa_prepare_sizes(args, sizes))
     buffer = aligned_bytes(sizes.result_bytes)
@@ -80,7 +82,7 @@ def _move(place: Place, host: Prepared, arrays: Mapping[str, Array | None]) -> P
 
 def prepare(place: Place, arrays: Mapping[str, Array | None]) -> Prepared:
     """Prepares `convert_arrays`' result for one use, without copying it into an Fsa."""
-    return _move(place, _prepare_on_host(arrays), arrays)
+    return _move(place, prepare_on_host(arrays), arrays)
 
 
 def prepare_scaled(
@@ -165,7 +167,7 @@ class Fsa:
 
     def _on_host(self) -> Prepared:
         prepared = self._prepared.get(None)
-        return prepared or self._prepared.setdefault(None, _prepare_on_host(self._arrays()))
+        return prepared or self._prepared.setdefault(None, prepare_on_host(self._arrays()))
 
     def _prepared_for(self, place: Place) -> Prepared:
         """The prepared form as arrays of a place. Threads that race here get the same one."""

@@ -96,8 +96,8 @@ def test_viterbi_and_baum_welch_agree_with_numpy(device, seed, kind):
 
 @every_device
 def test_an_fsa_is_prepared_once_and_lives_as_long_as_its_graph(device, monkeypatch):
-    calls, prepare = [], _fsa._prepare_on_host
-    monkeypatch.setattr(_fsa, "_prepare_on_host", lambda *a: calls.append(1) or prepare(*a))
+    calls, prepare = [], _fsa.prepare_on_host
+    monkeypatch.setattr(_fsa, "prepare_on_host", lambda *a: calls.append(1) or prepare(*a))
     fsa, scores = nativeops.hmm_fsa([[0, 1]], [2]), twins(device, 4, 1, 2)[0]
     serial = int(fsa._token[0])
     nt.viterbi(scores, fsa, kind="cost")

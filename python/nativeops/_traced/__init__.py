@@ -1,0 +1,1 @@
+"""What the adapters for TensorFlow and JAX share: both trace a graph, and run it in C++."""

@@ -1,0 +1,172 @@
+"""Shows JAX to the shared functions: its arrays, a custom call of XLA, and its gradient."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+
+from nativeops._core.calls import outputs_for
+from nativeops._core.context import is_checked, load_pips_cublas
+from nativeops._core.descriptions import DTYPES, Argument
+from nativeops._core.library import check, ffi
+from nativeops._core.place import HOST_MEMORY, Description
+from nativeops._ops.fsa import Fsa
+from nativeops._traced.framework import BOUNDS, Framework, Node, Values, open_shim
+from nativeops.jax._automata import PreparedFsa, prepare, prepare_edges
+
+_SHIM = open_shim("xla")
+jax.ffi.register_ffi_target("nativeops", jax.ffi.pycapsule(_SHIM.nops_xla_cpu), "cpu")
+jax.ffi.register_ffi_target("nativeops", jax.ffi.pycapsule(_SHIM.nops_xla_cuda), "CUDA")
+
+
+class _Jax(Framework):
+    where = staticmethod(jnp.where)
+    cast = staticmethod(jnp.asarray)
+    clip = staticmethod(jnp.clip)
+    sum = staticmethod(jnp.sum)
+    stop_gradient = staticmethod(jax.lax.stop_gradient)
+
+    def tensor(self, value: Any) -> jax.Array:
+        return jnp.asarray(value)
+
+    def is_tensor(self, value: Any) -> bool:
+        return isinstance(value, jax.Array)
+
+    def layout(self, tensor: jax.Array) -> tuple[np.dtype[Any], int]:
+        return tensor.dtype, tensor.ndim
+
+    def extent(self, tensor: jax.Array, axis: int) -> int:
+        return tensor.shape[axis]
+
+    def automata(self, fsa: Any) -> Values:
+        if not isinstance(fsa, Fsa | PreparedFsa):
+            raise TypeError(f"fsa must be an Fsa or a PreparedFsa, got {type(fsa).__name__}")
+        prepared = prepare(fsa) if isinstance(fsa, Fsa) else fsa
+        return {"fsa.buffer": prepared.buffer, **dict(zip(BOUNDS, prepared.bounds, strict=True))}
+
+    def edge_list(self, edges: Any, weights: Any, start_end_states: Any, am_scores: Any) -> Values:
+        prepared = prepare_edges(edges, start_end_states, am_scores.shape[2])
+        return self.automata(prepared) | {"weights": weights}
+
+    def apply(self, node: Node, tensors: Values) -> Values:
+        if node.entry.needs_blas and jax.default_backend() == "gpu":
+            load_pips_cublas()
+        axes = _varying_axes(tensors)
+        # Outside the custom rule, so that JAX sums a shared input's gradient over the shards.
+        tensors = {name: _varying(_gathered(tensor), axes) for name, tensor in tensors.items()}
+        return _differentiable(_in_training(node, False), tensors)
+
+    # A size query sees shapes without data.
+
+    def describe(self, array: Any) -> Description:
+        strides = [math.prod(array.shape[axis + 1 :]) for axis in range(array.ndim)]
+        return 0, DTYPES[array.dtype.name], HOST_MEMORY, array.shape, strides
+
+    def empty(self, argument: Argument, shape: Sequence[int], like: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, argument.dtypes[0] if like is None else like.dtype)
+
+
+JAX = _Jax()
+
+
+def _gathered(tensor: jax.Array) -> Any:
+    """XLA cannot split a custom call, and under explicit sharding the types have to say so."""
+    sharding = jax.typeof(tensor).sharding
+    return jax.reshard(tensor, sharding.update(spec=jax.P())) if any(sharding.spec) else tensor
+
+
+def _varying_axes(tensors: Values) -> frozenset[Any]:
+    """The axes of an enclosing shard_map along which some tensor differs."""
+    return frozenset().union(*(jax.typeof(t).manual_axis_type.varying for t in tensors.values()))
+
+
+def _varying(tensor: jax.Array, axes: frozenset[Any]) -> Any:
+    missing = axes - jax.typeof(tensor).manual_axis_type.varying
+    return jax.lax.pcast(tensor, tuple(missing), to="varying") if missing else tensor
+
+
+def _in_training(node: Node, training: bool) -> Node:
+    """With `training` the call keeps what its gradient needs."""
+    if "training" not in node.options:
+        return node
+    outputs = node.outputs + ("saved",) * training
+    return node._replace(options={**node.options, "training": training}, outputs=outputs)
+
+
+def _results(node: Node, tensors: Values) -> dict[str, jax.ShapeDtypeStruct]:
+    """The outputs' shapes and dtypes. The library checks the call's here, while JAX traces."""
+    entry = node.entry
+
+    def as_laid_out(name: str, array: Any) -> jax.ShapeDtypeStruct:  # and as described
+        shape, argument = array.shape, entry.inputs.get(name) or entry.outputs[name]
+        if node.batch_major and argument.shape.startswith("T, B"):
+            shape = (shape[1], shape[0], *shape[2:])
+        return jax.ShapeDtypeStruct(shape, array.dtype)
+
+    inputs = {name: as_laid_out(name, tensor) for name, tensor in tensors.items()}
+    names = [name for name in node.outputs if name != "saved"]
+    results = outputs_for(entry, JAX, names, inputs | dict(node.options))
+    options = {name: value for name, value in node.options.items() if name not in BOUNDS}
+    args, _ = entry.struct.fill(JAX, inputs | results, options)
+    if "fsa.buffer" in tensors:
+        args.fsa.bounds = [node.options[name] for name in BOUNDS]
+    sizes = ffi.new("nops_sizes*")
+    check(entry.query(ffi.NULL, args, sizes))
+    results["saved"] = jax.ShapeDtypeStruct((sizes.saved_bytes,), np.uint8)
+    return {name: as_laid_out(name, results[name]) for name in node.outputs}
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _custom_call(node: Node, tensors: Values) -> Values:
+    results, axes = _results(node, tensors), _varying_axes(tensors)
+    numbers = {"batch_major": node.batch_major, "max_scratch_bytes": node.max_scratch_bytes}
+    attributes = {
+        name: np.float32(value) if isinstance(value, float) else np.int64(value)
+        for name, value in {**node.options, **numbers}.items()
+    }
+    call = jax.ffi.ffi_call("nativeops", list(results.values()), vmap_method="sequential")
+    names = " ".join([*tensors, *results])
+    outputs = call(*tensors.values(), entry=node.entry.name, tensors=names, **attributes)
+    if is_checked():  # outside jit, the call is then made while the mode is on
+        jax.block_until_ready(outputs)
+    return {name: _varying(output, axes) for name, output in zip(results, outputs, strict=True)}
+
+
+@_custom_call.defjvp
+def _refuse_tangents(*_: object) -> NoReturn:
+    raise NotImplementedError("nativeops has first derivatives only, in reverse mode")
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _differentiable(node: Node, tensors: Values) -> Values:
+    return _custom_call(node, tensors)
+
+
+def _forward(node: Node, primals: Values) -> tuple[Values, Any]:
+    tensors = {name: primal.value for name, primal in primals.items()}
+    outputs = _custom_call(_in_training(node, True), tensors)
+    read = node.gradient(()).entry.inputs
+    kept = {name: each for name, each in (tensors | outputs).items() if name in read}
+    # Only arrays can be kept, so which gradients are needed is told by the tree's shape.
+    needed = {name: () if primal.perturbed else None for name, primal in primals.items()}
+    return {name: outputs[name] for name in node.outputs}, (kept, needed)
+
+
+def _backward(node: Node, residuals: Any, cotangents: Values) -> tuple[Values]:
+    kept, needed = residuals
+    gradient = node.gradient([name for name, mark in needed.items() if mark is not None])
+    incoming = {
+        f"d_{name}": cotangent
+        for name, cotangent in cotangents.items()
+        if f"d_{name}" in gradient.entry.inputs and not isinstance(cotangent, SymbolicZero)
+    }
+    found = _custom_call(gradient, kept | incoming) if incoming else {}
+    return ({name: found.get(f"d_{name}") for name in needed},)
+
+
+_differentiable.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -1,0 +1,84 @@
+"""The replacement for keras.layers.LSTM, on TensorFlow, JAX and PyTorch."""
+
+import importlib
+from typing import Any
+
+import keras
+from keras import ops
+
+__all__ = ["LSTM"]
+
+_BACKEND = keras.backend.backend()
+if _BACKEND not in ("tensorflow", "jax", "torch"):
+    raise ImportError(f"Keras's backend is {_BACKEND}, but must be tensorflow, jax or torch")
+_ADAPTER = importlib.import_module(f"nativeops.{_BACKEND}")
+
+
+@keras.saving.register_keras_serializable("nativeops")
+class LSTM(keras.layers.LSTM):
+    """keras.layers.LSTM's arguments, weights, masks, states and results.
+
+    It has tanh and sigmoid as its activations, no `recurrent_dropout`, and no float64.
+    """
+
+    def __init__(self, units: int, *args: Any, **kwargs: Any) -> None:
+        super().__init__(units, *args, **kwargs)
+        cell = self.cell
+        lacking = {
+            "an activation other than tanh": cell.activation is not keras.activations.tanh,
+            "a recurrent_activation other than sigmoid": (
+                cell.recurrent_activation is not keras.activations.sigmoid
+            ),
+            "recurrent_dropout": cell.recurrent_dropout > 0,
+            "dropout with implementation=1": cell.dropout > 0 and cell.implementation == 1,
+            "use_cudnn=True": kwargs.get("use_cudnn") is True,
+            "the dtype float64": "float64" in (self.compute_dtype, self.variable_dtype),
+        }
+        for option, is_asked_for in lacking.items():
+            if is_asked_for:
+                raise ValueError(f"nativeops.keras.LSTM cannot serve {option}: use keras.layers.LSTM")
+        self.use_cudnn = False  # or Bidirectional would run the backend's own LSTM in its place
+        self.supports_jit = _BACKEND != "tensorflow"
+
+    def inner_loop(
+        self, sequences: Any, initial_state: Any, mask: Any, training: bool = False
+    ) -> tuple[Any, Any, list[Any]]:
+        """The last output, all outputs in the order of the steps, and the last state."""
+        cell, (h, c) = self.cell, initial_state
+        if training and 0 < cell.dropout < 1:
+            sequences = sequences * cell.get_dropout_mask(sequences[:, 0])[:, None]
+        if mask is not None:
+            mask = keras.tree.flatten(mask)[0]
+            mask = ops.cast(ops.reshape(mask, ops.shape(sequences)[:2]), "bool")
+        if self.go_backwards:
+            sequences, mask = ops.flip(sequences, 1), None if mask is None else ops.flip(mask, 1)
+        weights = {"w": cell.recurrent_kernel, "w_in": cell.kernel, "b": cell.bias}
+        y, *state = _ADAPTER.lstm2(
+            ops.transpose(sequences, (1, 0, 2)),
+            **{name: ops.convert_to_tensor(w) for name, w in weights.items() if w is not None},
+            y0=h,
+            c0=c,
+            mask=None if mask is None else ops.transpose(mask),
+            gate_order="ifgo",
+            **{"training": bool(training)} if _BACKEND == "tensorflow" else {},
+        )
+        if mask is None or self.zero_output_for_mask:
+            last = y[-1]
+            return last, ops.transpose(y, (1, 0, 2)) if self.return_sequences else last, state
+
+        # A masked step repeats the output before it. Before the first, Keras's backends differ.
+        first = h if _BACKEND == "jax" and not self.unroll else ops.zeros_like(h)
+        last = ops.where(ops.any(mask, 1, keepdims=True), state[0], first)
+        return last, _repeating(y, mask, first) if self.return_sequences else last, state
+
+
+def _repeating(y: Any, mask: Any, first: Any) -> Any:
+    """(B, T, H) from y (T, B, H): at each step the output of the last real one, or `first`."""
+    frames, batch, cells = ops.shape(y)
+    steps = ops.arange(frames, dtype="int32")
+    real_steps = ops.argsort(ops.where(mask, steps, steps + frames), 1)
+    seen = ops.cumsum(ops.cast(mask, "int32"), 1)
+    source = ops.take_along_axis(real_steps, ops.maximum(seen - 1, 0), 1)
+    rows = source * batch + ops.arange(batch, dtype="int32")[:, None]
+    repeated = ops.take(ops.reshape(y, (-1, cells)), rows, 0)
+    return ops.where(seen[:, :, None] > 0, repeated, first[:, None])

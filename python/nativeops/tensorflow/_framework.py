@@ -1,0 +1,79 @@
+"""Shows TensorFlow's tensors and ops to the shared functions."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from nativeops._ops.fsa import FIELDS, Fsa, checked_fsa
+from nativeops._traced.framework import BOUNDS, Framework, Node, Values
+from nativeops.tensorflow._ops import OPS, apply, refuse_xla
+
+
+class FsaTensors(NamedTuple):
+    """The arrays of an `Fsa` as tensors, which a tf.function takes without tracing anew.
+
+    They may come from tf.data, or be computed in the graph. `weights` gets a gradient.
+    """
+
+    edges: Any
+    weights: Any
+    start_end_states: Any
+    final_states: Any = ()  # for none, since an input_signature cannot hold None
+    final_weights: Any = ()
+
+    @classmethod
+    def of(cls, fsa: Fsa) -> "FsaTensors":
+        """The arrays of an `Fsa`."""
+        arrays = checked_fsa(fsa)._arrays().values()
+        return cls(*(() if each is None else tf.constant(each) for each in arrays))
+
+
+class _TensorFlow(Framework):
+    where = staticmethod(tf.where)
+    cast = staticmethod(tf.cast)
+    clip = staticmethod(tf.clip_by_value)
+    sum = staticmethod(tf.reduce_sum)
+    stop_gradient = staticmethod(tf.stop_gradient)
+
+    def tensor(self, value: Any) -> Any:
+        return tf.convert_to_tensor(value)
+
+    def is_tensor(self, value: Any) -> bool:
+        return bool(tf.is_tensor(value)) or hasattr(value, "__tf_tensor__")  # a Keras variable
+
+    def layout(self, tensor: Any) -> tuple[np.dtype[Any], int | None]:
+        return np.dtype(tensor.dtype.as_numpy_dtype), tensor.shape.rank
+
+    def extent(self, tensor: Any, axis: int) -> Any:
+        known = tensor.shape[axis] if tensor.shape.rank else None
+        return tf.shape(tensor)[axis] if known is None else known
+
+    def _prepared(self, fsa: Fsa | FsaTensors) -> Values:
+        refuse_xla()
+        arrays = {}
+        for name in FIELDS:
+            value, holds = getattr(fsa, name), "floats" if name.endswith("weights") else "integers"
+            if name.startswith("final"):
+                is_absent = value is None or (isinstance(value, tuple) and not value)
+                arrays[name] = [] if is_absent else [self.numbers(name, value, holds)]
+            else:
+                arrays[name] = self.numbers(name, value, holds)
+        buffer, bounds = OPS.nativeops_prepare_fsa(**arrays)
+        return {"fsa.buffer": buffer, **dict(zip(BOUNDS, tf.unstack(bounds), strict=True))}
+
+    def automata(self, fsa: Any) -> Values:
+        if isinstance(fsa, Fsa):
+            return self._prepared(fsa)
+        if not isinstance(fsa, FsaTensors):
+            raise TypeError(f"fsa must be an Fsa or FsaTensors, got {type(fsa).__name__}")
+        return self._prepared(fsa) | {"weights": self.numbers("weights", fsa.weights, "floats")}
+
+    def edge_list(self, edges: Any, weights: Any, start_end_states: Any, am_scores: Any) -> Values:
+        return self._prepared(FsaTensors(edges, weights, start_end_states))
+
+    def apply(self, node: Node, tensors: Values) -> Values:
+        return apply(node, tensors)
+
+
+TENSORFLOW = _TensorFlow()

@@ -1,0 +1,93 @@
+// What the shims for TensorFlow and XLA share: a call of any entry point, from its description.
+// A shim uses the public C API alone.
+#pragma once
+
+#include <cstring>
+#include <memory>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "nativeops/nativeops.h"
+
+// The Python package passes its settings on through this. They hold for the calls that start later.
+extern "C" NOPS_API void nops_shim_configure(int32_t threads, int32_t simd, int32_t checked);
+
+namespace nops::shim {
+
+// Both frameworks report errors with gRPC's codes.
+enum class Code : int32_t {
+  kInvalidArgument = 3,
+  kResourceExhausted = 8,
+  kUnimplemented = 12,
+  kInternal = 13,
+};
+
+struct Error : std::runtime_error {
+  Error(Code error_code, const std::string& message)
+      : std::runtime_error(message), code(error_code) {}
+  Code code;
+};
+
+// Throws the library's message if `status` is a failure.
+void check(nops_status status);
+
+// Runs `body`, and gives any exception to fail(code, message), since none may reach a framework.
+template <class Body, class Fail>
+void guarded(const Body& body, const Fail& fail) noexcept {
+  try {
+    body();
+  } catch (const Error& error) {
+    fail(error.code, error.what());
+  } catch (const std::bad_alloc&) {
+    fail(Code::kResourceExhausted, "nativeops is out of memory");
+  } catch (const std::exception& error) {
+    fail(Code::kInternal, error.what());
+  }
+}
+
+// A row-major tensor in host memory.
+nops_tensor dense_tensor(int32_t dtype, void* data, std::span<const int64_t> shape);
+
+// In a batch-major call, the tensors described as (T, B, ...) are given as (B, T, ...).
+inline bool is_time_major(const nops_argument& argument) {
+  return std::string_view(argument.shape).starts_with("T, B");
+}
+
+struct CallOptions {
+  bool on_gpu = false;  // the one whose CUDA context is current
+  void* stream = nullptr;
+  bool batch_major = false;
+  int64_t max_scratch_bytes = -1;  // none
+};
+
+// Set the arguments, ask for the sizes, provide the buffers, and run.
+class Call {
+ public:
+  Call(const nops_entry_point& entry, const CallOptions& options);
+
+  [[nodiscard]] const nops_argument& argument(std::string_view name) const;
+  void set_integer(const nops_argument& argument, int64_t value);
+  void set_real(const nops_argument& argument, float value) { put(argument, value); }
+  void set_tensor(const nops_argument& argument, int32_t dtype, void* data,
+                  std::span<const int64_t> shape);
+
+  // Checks the shapes. scratch_bytes is what to allocate, within the budget.
+  [[nodiscard]] nops_sizes sizes() const;
+  void run(void* scratch, int64_t scratch_bytes);
+
+ private:
+  template <class T>
+  void put(const nops_argument& argument, const T& value) {
+    std::memcpy(reinterpret_cast<char*>(args_.data()) + argument.offset, &value, sizeof(T));
+  }
+
+  const nops_entry_point& entry_;
+  CallOptions options_;
+  std::vector<uint64_t> args_;
+  std::shared_ptr<nops_context> context_;
+};
+
+}  // namespace nops::shim

@@ -1,0 +1,137 @@
+"""nativeops.keras.LSTM beside Keras's own, on the backend that test_keras.py has chosen."""
+
+import importlib
+
+import keras
+import numpy as np
+import pytest
+from framework_helpers import FRAMES, LABELS, close, recognised, utterances
+from keras import ops
+
+from nativeops.keras import LSTM
+from support import normal
+
+BACKEND = keras.backend.backend()
+MASK = np.array([[1, 1, 1, 1, 1], [1, 1, 0, 0, 0], [0, 1, 0, 1, 0], [0, 0, 0, 0, 0]], bool)
+
+
+def outputs_and_gradients(layer, floats, **options):
+    """`floats` is x, and perhaps the initial state. The gradients are theirs and the weights'."""
+
+    def run(*leaves):
+        (x, *state), weights = leaves[: len(floats)], leaves[len(floats) :]
+        with keras.StatelessScope(list(zip(layer.trainable_variables, weights, strict=True))):
+            outputs = keras.tree.flatten(layer(x, initial_state=state or None, **options))
+        rng = np.random.default_rng(1)
+        return sum(ops.sum(ops.multiply(y, normal(rng, *y.shape))) for y in outputs), outputs
+
+    leaves = [ops.convert_to_tensor(each) for each in (*floats, *layer.get_weights())]
+    framework = importlib.import_module(BACKEND)
+    if BACKEND == "jax":
+        gradients, outputs = framework.jit(framework.grad(lambda all: run(*all), has_aux=True))(leaves)
+    elif BACKEND == "torch":
+        total, outputs = run(*[leaf.requires_grad_() for leaf in leaves])
+        gradients = framework.autograd.grad(total, leaves)
+    else:
+        with framework.GradientTape() as tape:
+            tape.watch(leaves)
+            total, outputs = run(*leaves)
+        gradients = map(framework.convert_to_tensor, tape.gradient(total, leaves))
+    return [ops.convert_to_numpy(each) for each in (*outputs, *gradients)]
+
+
+def assert_as_keras(make, floats, **options):
+    ours, theirs = make(LSTM), make(keras.layers.LSTM)
+    for layer in (ours, theirs):
+        layer.build(floats[0].shape)
+    ours.set_weights(theirs.get_weights())
+    found, expected = (outputs_and_gradients(each, floats, **options) for each in (ours, theirs))
+    for value, truth in zip(found, expected, strict=True):
+        close(value, truth)
+
+
+@pytest.mark.parametrize("mask", [None, MASK], ids=["whole", "masked"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"use_bias": False},
+        {"return_sequences": True, "return_state": True},
+        {"return_sequences": True, "go_backwards": True},
+        {"go_backwards": True, "return_state": True, "zero_output_for_mask": True},
+    ],
+    ids=str,
+)
+def test_results_and_gradients(rng, options, mask):
+    floats = normal(rng, 4, 5, 3), normal(rng, 4, 6), normal(rng, 4, 6)
+    mask = None if mask is None else ops.convert_to_tensor(mask)
+    assert_as_keras(lambda kind: kind(6, **options), floats, mask=mask)
+
+
+@pytest.mark.parametrize("mask", [None, MASK], ids=["whole", "masked"])
+def test_bidirectional(rng, mask, monkeypatch):
+    calls, inner_loop = [], LSTM.inner_loop
+    monkeypatch.setattr(LSTM, "inner_loop", lambda *a, **k: calls.append(1) or inner_loop(*a, **k))
+    assert_as_keras(
+        lambda kind: keras.layers.Bidirectional(kind(6, return_sequences=True, return_state=True)),
+        [normal(rng, 4, 5, 3)],
+        mask=None if mask is None else ops.convert_to_tensor(mask),
+    )
+    assert len(calls) == 2
+
+
+def test_dropout_and_stateful(rng):
+    options = {"dropout": 0.5, "seed": 3, "stateful": True}
+    ours, theirs, x = LSTM(6, **options), keras.layers.LSTM(6, **options), normal(rng, 4, 5, 3)
+    for layer in (ours, theirs):
+        layer.build(x.shape)
+    ours.set_weights(theirs.get_weights())
+    for training in (True, True, False):
+        close(*(ops.convert_to_numpy(layer(x, training=training)) for layer in (ours, theirs)))
+
+
+def test_mixed_precision(rng):
+    narrow, wide, x = LSTM(6, dtype="mixed_float16"), LSTM(6), normal(rng, 4, 5, 3)
+    assert keras.backend.standardize_dtype(narrow(x).dtype) == "float16"
+    wide.build(x.shape)
+    wide.set_weights(narrow.get_weights())
+    close(ops.convert_to_numpy(narrow(x)), ops.convert_to_numpy(wide(x)), 2e-3)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"activation": "relu"},
+        {"recurrent_activation": "hard_sigmoid"},
+        {"recurrent_dropout": 0.1},
+        {"implementation": 1, "dropout": 0.1},
+        {"use_cudnn": True},
+        {"dtype": "float64"},
+    ],
+    ids=str,
+)
+def test_a_lacking_option_is_named(option):
+    with pytest.raises(ValueError, match=f"cannot serve .*{next(iter(option))}"):
+        LSTM(6, **option)
+
+
+def test_a_recogniser_learns_and_is_saved(rng, tmp_path):
+    keras.utils.set_random_seed(0)
+    model = keras.Sequential(
+        [
+            keras.Input((None, LABELS)),
+            keras.layers.Masking(),
+            keras.layers.Bidirectional(LSTM(16, return_sequences=True)),
+            keras.layers.Dense(LABELS),
+        ]
+    )
+    x, lengths, targets, target_lens = utterances(rng, 600)
+    x[np.arange(FRAMES) >= lengths[:, None]] = 0
+    shown = np.repeat(targets, 4, axis=1) * (np.arange(FRAMES) % 4 != 0)
+    model.compile(keras.optimizers.Adam(0.03), keras.losses.SparseCategoricalCrossentropy(True))
+    model.fit(x[100:], shown[100:], batch_size=20, epochs=2, verbose=0)
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert isinstance(loaded.layers[1].backward_layer, LSTM)
+    logits = loaded.predict(x[:100], verbose=0)
+    close(logits, ops.convert_to_numpy(model(x[:100])))
+    assert recognised(logits, lengths[:100], targets[:100], target_lens[:100]) >= 0.95
