@@ -195,13 +195,15 @@ enum { NOPS_GATES_GIFO = 0 /* RETURNN */, NOPS_GATES_IFGO = 1 /* PyTorch, Keras 
  *   c = sigmoid(a_f) c + sigmoid(a_i) tanh(a_g)
  *   h = sigmoid(a_o) tanh(c)       y[t] = h
  *
+ * With a projection, h = (sigmoid(a_o) tanh(c)) w_proj, of width P. Without one, P is H.
+ *
  * Frames are visited at start, start + step, ... or, for step < 0, at T-1-start, T-1-start+step,
  * ... On a frame that is masked or not visited, y and the input's gradient are 0, and h and c
  * carry over.
  *
  * Backward takes the forward call's struct, with gradients added. It reads y, saved, and the same
- * x, w, w_in, b, y0 and mask or lengths; it never reads z, c0 or packed. All tensors are float32
- * unless noted. */
+ * x, w, w_in, b, w_proj, y0 and mask or lengths; it never reads z, c0 or packed. All tensors are
+ * float32 unless noted. */
 typedef struct nops_lstm_args {
   uint64_t struct_size;
   int32_t variant;    /* NOPS_LSTM2, NOPS_LSTM_GENERIC or NOPS_LSTM_LOWMEM */
@@ -215,15 +217,15 @@ typedef struct nops_lstm_args {
   nops_tensor x;       /* (T, B, I), with */
   nops_tensor w_in;    /* (I, 4H) and */
   nops_tensor b;       /* (4H), optional */
-  nops_tensor w;       /* (H, 4H) */
-  nops_tensor packed;  /* optional buffer from nops_lstm_pack: forward reads it for w, w_in and b */
-  nops_tensor y0;      /* (B, H), zero when absent */
+  nops_tensor w;       /* (P, 4H) */
+  nops_tensor packed;  /* optional buffer from nops_lstm_pack: forward reads it for all weights */
+  nops_tensor y0;      /* (B, P), zero when absent */
   nops_tensor c0;      /* (B, H), zero when absent */
   nops_tensor mask;    /* (T, B) of any dtype, non-zero on real frames; or */
   nops_tensor lengths; /* (B) int32 in 0..T; or neither */
 
-  nops_tensor y;       /* (T, B, H): written by forward, read by backward */
-  nops_tensor y_final; /* (B, H), optional. In inference it may be y0 itself */
+  nops_tensor y;       /* (T, B, P): written by forward, read by backward */
+  nops_tensor y_final; /* (B, P), optional. In inference it may be y0 itself */
   nops_tensor c_final; /* (B, H), optional. In inference it may be c0 itself */
   nops_tensor saved;   /* opaque buffer; may be copied, or used on any context of the backend */
 
@@ -245,6 +247,9 @@ typedef struct nops_lstm_args {
    * CUDA two calls of the same sizes, variant and wanted gradients share their launches. Neither
    * may write what the other uses. This struct's scratch and stream serve both. */
   const struct nops_lstm_args* other_direction;
+
+  nops_tensor w_proj;   /* (H, P), optional: the projection */
+  nops_tensor d_w_proj; /* backward's output, optional */
 } nops_lstm_args;
 
 NOPS_API nops_status nops_lstm_forward_sizes(const nops_context* context,
@@ -255,15 +260,17 @@ NOPS_API nops_status nops_lstm_backward_sizes(const nops_context* context,
 NOPS_API nops_status nops_lstm_backward(nops_context* context, const nops_lstm_args* args);
 
 /* Packs weights once for many forward calls, on the CPU. The result serves contexts with the same
- * SIMD path and calls with the same gate order. It is not a storage format. */
+ * SIMD path and calls with the same gate order. It is not a storage format. Where P is not H, a
+ * call on packed weights needs z, c0 or c_final, from whose shape it takes H. */
 typedef struct nops_lstm_pack_args {
   uint64_t struct_size;
   int32_t gate_order;
   int32_t reserved;
-  nops_tensor w;      /* (H, 4H) */
+  nops_tensor w;      /* (P, 4H) */
   nops_tensor w_in;   /* (I, 4H), optional: for calls that give x */
   nops_tensor b;      /* (4H), optional, with w_in */
   nops_tensor packed; /* out: buffer of result_bytes; fastest when 64-byte aligned */
+  nops_tensor w_proj; /* (H, P), optional */
 } nops_lstm_pack_args;
 
 NOPS_API nops_status nops_lstm_pack_sizes(const nops_context* context,

@@ -30,9 +30,11 @@ struct SavedStamp {
   int64_t first_frame = 0;
   int64_t step = 0;
   uint64_t padding_hash = 0;  // CPU: of the real frames, which decide the layout
-  // Backward reads these two again, and would take an absent one for zero.
+  // Backward reads these three again, and would go on without an absent one.
   int32_t has_y0 = 0;
   int32_t has_bias = 0;  // lowmem only
+  int32_t has_w_proj = 0;
+  int32_t projected_width = 0;  // P, or 0 without w_proj
   bool operator==(const SavedStamp&) const = default;
 };
 inline constexpr int64_t kSavedHeaderBytes = 64;
@@ -40,18 +42,20 @@ static_assert(sizeof(SavedStamp) <= kSavedHeaderBytes);
 inline constexpr uint32_t kSavedMagicCpu = 0x3143534e;   // "NSC1"
 inline constexpr uint32_t kSavedMagicCuda = 0x3147534e;  // "NSG1"
 
-// T, B, 4H, I and T B each fit int32, and any may be 0. Weight matrices and their gradients have
+// T, B, 4H, I, P and T B each fit int32, and any may be 0. Weight matrices and their gradients have
 // one stride of 1 and the other at least the length of that axis.
 struct LstmParams {
   bool backward = false;
   bool training = false;
-  bool projects = false;  // the input is x, not z
+  bool has_x = false;       // the input is x, not z
+  bool has_w_proj = false;  // with packed weights it is true until the backend has read them
   LstmVariant variant = LstmVariant::kLstm2;
   GateBlocks gates;
   int64_t frames = 0;
   int64_t sequences = 0;
   int64_t cells = 0;
   int64_t input_width = 0;
+  int64_t output_width = 0;  // P, the width of h. Without w_proj it is H
 
   // Visit v, for 0 <= v < visits, is at frame first_frame + v step.
   int64_t visits = 0;
@@ -60,7 +64,7 @@ struct LstmParams {
   int64_t block_visits = 0;  // generic and lowmem keep one cell state per so many visits
 
   Frames<const float> z, x;
-  Matrix<const float> w_in, w, y0, c0;
+  Matrix<const float> w_in, w, w_proj, y0, c0;
   Vector<const float> b;
   Buffer packed;
   AnyFrames mask;
@@ -73,7 +77,7 @@ struct LstmParams {
   Frames<const float> d_y;
   Matrix<const float> d_y_final, d_c_final;
   Frames<float> d_z, d_x;
-  Matrix<float> d_w_in, d_w, d_y0, d_c0;
+  Matrix<float> d_w_in, d_w, d_w_proj, d_y0, d_c0;
   Vector<float> d_b;
 
   NOPS_HOST_DEVICE int64_t frame_of(int64_t visit) const { return first_frame + visit * step; }
@@ -100,7 +104,9 @@ struct LstmParams {
             step,
             padding_hash,
             y0.present ? 1 : 0,
-            variant == LstmVariant::kLowmem && has_bias ? 1 : 0};
+            variant == LstmVariant::kLowmem && has_bias ? 1 : 0,
+            has_w_proj ? 1 : 0,
+            has_w_proj ? static_cast<int32_t>(output_width) : 0};
   }
 };
 

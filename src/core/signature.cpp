@@ -66,6 +66,18 @@ void Signature::refuse(nops_status status, const Argument& argument, const Parts
   fail(status, prefix_, argument.name, " ", parts...);
 }
 
+Shape::Axis Signature::axis_of(const Argument& argument, int32_t i) const {
+  Shape::Axis axis = argument.shape.axes[i];
+  axis.symbol = name_of(axis.symbol);
+  return axis;
+}
+
+std::string Signature::shape_text(const Argument& argument) const {
+  std::string text = argument.shape.text;
+  for (char& c : text) c = name_of(c);
+  return text;
+}
+
 bool Signature::is_used(const Argument& argument, Purpose purpose) const {
   if (purpose == Purpose::kQuery && argument.layout == Layout::kBuffer) return false;
   if (purpose == Purpose::kCount && is_output(argument)) return false;
@@ -117,11 +129,11 @@ void Signature::check_shape(const Argument& argument) {
   }
   if (given.rank < 0 || given.rank > kMaxRank) {
     refuse(NOPS_ERROR_SHAPE, argument, "has rank ", given.rank, ", expected shape (",
-           argument.shape.text, ")");
+           shape_text(argument), ")");
   }
   if (given.rank != argument.shape.rank) refuse_shape(argument);
   for (int32_t i = 0; i < given.rank; ++i) {
-    const Shape::Axis axis = argument.shape.axes[i];
+    const Shape::Axis axis = axis_of(argument, i);
     const int64_t extent = given.shape[i];
     if (extent < 0) refuse_shape(argument);
     if (axis.symbol == '?') continue;
@@ -148,7 +160,7 @@ void Signature::check_shape(const Argument& argument) {
 std::string Signature::origin_of(char symbol, const Argument& argument) const {
   for (const Argument& other : table_.first(&argument - table_.data())) {
     for (int32_t i = 0; i < other.shape.rank && is_present(tensor(other)); ++i) {
-      const Shape::Axis axis = other.shape.axes[i];
+      const Shape::Axis axis = axis_of(other, i);
       if (!is_named(axis) || axis.symbol != symbol) continue;
       return concat("; ", symbol, " comes from ", prefix_, other.name);
     }
@@ -162,7 +174,7 @@ void Signature::refuse_shape(const Argument& argument, char symbol) const {
   bool known = true;
   std::string hint;  // the letters that have a value, where not all of them do
   for (int32_t i = 0; i < argument.shape.rank; ++i) {
-    const Shape::Axis axis = argument.shape.axes[i];
+    const Shape::Axis axis = axis_of(argument, i);
     if (is_named(axis) && extents_[axis.symbol - 'A'] >= 0) {
       hint += concat(hint.empty() ? ", where " : ", ", axis.symbol, " = ", extent(axis.symbol));
     }
@@ -171,7 +183,7 @@ void Signature::refuse_shape(const Argument& argument, char symbol) const {
     expected[i] += axis.extra;
   }
   refuse(NOPS_ERROR_SHAPE, argument, "has shape ", tuple_text(given.shape, given.rank),
-         ", expected (", argument.shape.text, ")",
+         ", expected (", shape_text(argument), ")",
          known ? " = " + tuple_text(expected.data(), argument.shape.rank) : hint,
          origin_of(symbol, argument));
 }

@@ -2,10 +2,12 @@
 // Validation, the checked mode and the C API's descriptions are written once, over these tables.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <span>
 #include <string>
+#include <utility>
 
 #include "nativeops/nativeops.h"
 #include "src/core/tensor.h"
@@ -133,6 +135,8 @@ class Signature {
   Signature(std::span<const Argument> table, void* args, int entry = 0, const char* prefix = "");
 
   void bind(char symbol, int64_t extent) { extents_[symbol - 'A'] = extent; }
+  // Reads `symbol` as `other` in every shape, so that no message names it.
+  void rename(char symbol, char other) { renamed_ = {symbol, other}; }
   void allow_in_place() { in_place_ = true; }
   void check(Purpose purpose, int32_t memory = NOPS_MEMORY_HOST);
   // After `check` on both: no output of either may share memory with an argument of the other.
@@ -140,7 +144,7 @@ class Signature {
 
   // 0 for a symbol that no argument has bound.
   [[nodiscard]] int64_t extent(char symbol) const {
-    return extents_[symbol - 'A'] < 0 ? 0 : extents_[symbol - 'A'];
+    return std::max<int64_t>(extents_[name_of(symbol) - 'A'], 0);
   }
   [[nodiscard]] std::span<const Argument> table() const { return table_; }
   [[nodiscard]] nops_tensor& tensor(const Argument& argument) const {
@@ -154,6 +158,11 @@ class Signature {
   template <class... Parts>
   [[noreturn]] void refuse(nops_status status, const Argument& argument,
                            const Parts&... parts) const;
+  [[nodiscard]] char name_of(char symbol) const {
+    return symbol == renamed_.first ? renamed_.second : symbol;
+  }
+  [[nodiscard]] Shape::Axis axis_of(const Argument& argument, int32_t i) const;
+  [[nodiscard]] std::string shape_text(const Argument& argument) const;
   [[nodiscard]] bool is_used(const Argument& argument, Purpose purpose) const;
   void check_type(const Argument& argument) const;
   void check_shape(const Argument& argument);
@@ -168,6 +177,7 @@ class Signature {
   int entry_;
   const char* prefix_;
   bool in_place_ = false;
+  std::pair<char, char> renamed_;
   std::array<int64_t, 26> extents_{};
 };
 

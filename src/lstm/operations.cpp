@@ -45,6 +45,16 @@ void check_combination(const nops_lstm_args& args, bool backward, bool packed) {
           NOPS_ERROR_VALUE, "d_x, d_w_in and d_b go with x, which is absent");
   require(!has_x || !is_present(args.d_z), NOPS_ERROR_VALUE,
           "d_z goes with z, but x is given; ask for d_x");
+  require(is_present(args.w_proj) || !is_present(args.d_w_proj), NOPS_ERROR_VALUE,
+          "d_w_proj goes with w_proj, which is absent");
+}
+
+// Whether h and c differ in width. A size query cannot read that from packed weights.
+bool has_two_widths(const nops_lstm_args& args) {
+  const nops_tensor& c = is_present(args.c_final) ? args.c_final : args.c0;
+  if (!is_present(args.z) && !is_present(c)) return false;
+  const int64_t cells = is_present(args.z) ? args.z.shape[2] / 4 : c.shape[1];
+  return args.y.shape[2] != cells && !(is_present(args.y_final) && args.y_final.shape[1] == cells);
 }
 
 void set_visits(LstmParams& params, int64_t start, int64_t step) {
@@ -70,6 +80,7 @@ void set_views(LstmParams& params, const nops_lstm_args& args) {
   params.x = as_frames<const float>(args.x);
   params.w_in = as_matrix<const float>(args.w_in);
   params.w = as_matrix<const float>(args.w);
+  params.w_proj = as_matrix<const float>(args.w_proj);
   params.y0 = as_matrix<const float>(args.y0);
   params.c0 = as_matrix<const float>(args.c0);
   params.b = as_vector<const float>(args.b);
@@ -87,6 +98,7 @@ void set_views(LstmParams& params, const nops_lstm_args& args) {
   params.d_x = as_frames<float>(args.d_x);
   params.d_w_in = as_matrix<float>(args.d_w_in);
   params.d_w = as_matrix<float>(args.d_w);
+  params.d_w_proj = as_matrix<float>(args.d_w_proj);
   params.d_y0 = as_matrix<float>(args.d_y0);
   params.d_c0 = as_matrix<float>(args.d_c0);
   params.d_b = as_vector<float>(args.d_b);
@@ -107,7 +119,8 @@ LstmParams checked_params(Signature& signature, nops_lstm_args& args, bool backw
   if (packed && memory == NOPS_MEMORY_CUDA) {
     fail(NOPS_ERROR_UNSUPPORTED, "packed weights serve the CPU only; on CUDA give w");
   }
-  if (packed) args.w = args.w_in = args.b = {};
+  if (packed) args.w = args.w_in = args.b = args.w_proj = {};
+  if (!(packed ? has_two_widths(args) : is_present(args.w_proj))) signature.rename('P', 'H');
   if (!params.training) {
     args.saved = {};
     signature.allow_in_place();
@@ -115,11 +128,13 @@ LstmParams checked_params(Signature& signature, nops_lstm_args& args, bool backw
   signature.check(purpose, memory);
   check_combination(args, backward, packed);
 
-  params.projects = is_present(args.x);
+  params.has_x = is_present(args.x);
+  params.has_w_proj = packed || is_present(args.w_proj);
   params.frames = signature.extent('T');
   params.sequences = signature.extent('B');
   params.cells = signature.extent('H');
   params.input_width = signature.extent('I');
+  params.output_width = signature.extent('P');
   if (params.frames * params.sequences > kMaxExtent || 4 * params.cells > kMaxExtent) {
     fail(NOPS_ERROR_TOO_LARGE, "y has shape ", tuple_text(args.y.shape, 3),
          ": T B and 4H each have a limit of ", kMaxExtent);
@@ -145,6 +160,7 @@ cpu::LstmWeights checked_weights(const nops_context* context, Signature& signatu
     fail(NOPS_ERROR_UNSUPPORTED, "packed weights serve the CPU only");
   }
   check_reserved(args.reserved);
+  if (!is_present(args.w_proj)) signature.rename('P', 'H');
   signature.check(purpose);
   if (is_present(args.b) && !is_present(args.w_in)) {
     fail(NOPS_ERROR_VALUE, "b goes with w_in, which is absent");
@@ -152,8 +168,10 @@ cpu::LstmWeights checked_weights(const nops_context* context, Signature& signatu
   return {gate_blocks(args.gate_order),
           signature.extent('H'),
           signature.extent('I'),
+          signature.extent('P'),
           as_matrix<const float>(args.w),
           as_matrix<const float>(args.w_in),
+          as_matrix<const float>(args.w_proj),
           as_vector<const float>(args.b)};
 }
 

@@ -1,4 +1,4 @@
-// The signature tables of the LSTM.
+// The signature tables of the LSTM. P is the width of h: without w_proj it is H.
 #pragma once
 
 #include "src/core/signature.h"
@@ -13,27 +13,29 @@ inline constexpr Argument kLstmTensors[] = {
     //                                       forward       backward
     {F(z),         kFloat,     "T, B, 4H", {kOptionalIn,  kUnused},      kDenseRows},
     {F(x),         kFloat,     "T, B, I",  {kOptionalIn,  kOptionalIn},  kDenseRows},
-    {F(w),         kFloat,     "H, 4H",    {kOptionalIn,  kIn},          kBlasMatrix},
+    {F(w),         kFloat,     "P, 4H",    {kOptionalIn,  kIn},          kBlasMatrix},
     {F(w_in),      kFloat,     "I, 4H",    {kOptionalIn,  kOptionalIn},  kBlasMatrix},
     {F(b),         kFloat,     "4H",       {kOptionalIn,  kOptionalIn},  kDenseRows},
+    {F(w_proj),    kFloat,     "H, P",     {kOptionalIn,  kOptionalIn},  kBlasMatrix},
     {F(packed),    kByte,      "?",        {kOptionalIn,  kUnused},      kBuffer},
-    {F(y),         kFloat,     "T, B, H",  {kOut,         kIn},          kDenseRows},
-    {F(y0),        kFloat,     "B, H",     {kOptionalIn,  kOptionalIn},  kDenseRows},
+    {F(y),         kFloat,     "T, B, P",  {kOut,         kIn},          kDenseRows},
+    {F(y0),        kFloat,     "B, P",     {kOptionalIn,  kOptionalIn},  kDenseRows},
     {F(c0),        kFloat,     "B, H",     {kOptionalIn,  kUnused},      kDenseRows},
     {F(mask),      kAnyDtype,  "T, B",     {kOptionalIn,  kOptionalIn}},
     {F(lengths),   kInt,       "B",        {kOptionalIn,  kOptionalIn}},
-    {F(y_final),   kFloat,     "B, H",     {kOptionalOut, kUnused},      kDenseRows, kFinite, "y0"},
+    {F(y_final),   kFloat,     "B, P",     {kOptionalOut, kUnused},      kDenseRows, kFinite, "y0"},
     {F(c_final),   kFloat,     "B, H",     {kOptionalOut, kUnused},      kDenseRows, kFinite, "c0"},
     {F(saved),     kByte,      "?",        {kOptionalOut, kIn},          kBuffer},
-    {F(d_y),       kFloat,     "T, B, H",  {kUnused,      kOptionalIn},  kDenseRows},
-    {F(d_y_final), kFloat,     "B, H",     {kUnused,      kOptionalIn},  kDenseRows},
+    {F(d_y),       kFloat,     "T, B, P",  {kUnused,      kOptionalIn},  kDenseRows},
+    {F(d_y_final), kFloat,     "B, P",     {kUnused,      kOptionalIn},  kDenseRows},
     {F(d_c_final), kFloat,     "B, H",     {kUnused,      kOptionalIn},  kDenseRows},
     {F(d_z),       kFloat,     "T, B, 4H", {kUnused,      kOptionalOut}, kDenseRows},
     {F(d_x),       kFloat,     "T, B, I",  {kUnused,      kOptionalOut}, kDenseRows},
     {F(d_w_in),    kFloat,     "I, 4H",    {kUnused,      kOptionalOut}, kBlasMatrix},
     {F(d_b),       kFloat,     "4H",       {kUnused,      kOptionalOut}, kDenseRows},
-    {F(d_w),       kFloat,     "H, 4H",    {kUnused,      kOptionalOut}, kBlasMatrix},
-    {F(d_y0),      kFloat,     "B, H",     {kUnused,      kOptionalOut}, kDenseRows},
+    {F(d_w),       kFloat,     "P, 4H",    {kUnused,      kOptionalOut}, kBlasMatrix},
+    {F(d_w_proj),  kFloat,     "H, P",     {kUnused,      kOptionalOut}, kBlasMatrix},
+    {F(d_y0),      kFloat,     "B, P",     {kUnused,      kOptionalOut}, kDenseRows},
     {F(d_c0),      kFloat,     "B, H",     {kUnused,      kOptionalOut}, kDenseRows},
     {F(scratch),   kByte,      "?",        {kOptionalOut, kOptionalOut}, kBuffer},
 };
@@ -55,9 +57,10 @@ inline constexpr Tables kLstm = {kLstmTensors, kLstmOptions, kLstmSavedBytes};
 
 #define F(field) NOPS_FIELD(nops_lstm_pack_args, field)
 inline constexpr Argument kLstmPackTensors[] = {
-    {F(w),      kFloat,     "H, 4H", {kIn},         kBlasMatrix},
+    {F(w),      kFloat,     "P, 4H", {kIn},         kBlasMatrix},
     {F(w_in),   kFloat,     "I, 4H", {kOptionalIn}, kBlasMatrix},
     {F(b),      kFloat,     "4H",    {kOptionalIn}, kDenseRows},
+    {F(w_proj), kFloat,     "H, P",  {kOptionalIn}, kBlasMatrix},
     {F(packed), kByte,      "?",     {kOut},        kBuffer},
 };
 inline constexpr Option kLstmPackOptions[] = {{F(gate_order), NOPS_ARGUMENT_INT32, kOptionalIn, kGateOrders}};

@@ -87,7 +87,7 @@ TEST_CASE("api: a gradient's description names a tensor of the forward call", "[
       CHECK(of.is_output != argument.is_output);
     }
   }
-  CHECK(gradients == 22);
+  CHECK(gradients == 23);
 }
 
 TEST_CASE("api: descriptions and dtypes that do not exist", "[api][host]") {

@@ -10,7 +10,7 @@ namespace nops::cpu {
 
 struct KernelTable {
   int32_t lanes;
-  void (*lstm_pack)(const LstmWeights&, const LstmPanels&, Range vectors);
+  void (*lstm_pack)(const LstmWeights&, const LstmPanels&, Range vectors, Range output_vectors);
   void (*lstm_forward)(const LstmParams&, const LstmWork&, LstmSplit, const Team&);
   void (*lstm_backward)(const LstmParams&, const LstmWork&, LstmSplit, const Team&);
   void (*multiply)(const Product&, ExternalMultiply);

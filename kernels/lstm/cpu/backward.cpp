@@ -1,5 +1,5 @@
 // The recurrence of the LSTM's backward pass, for all variants: cell.h on dh = d_y[t] + da w^T,
-// where da is that of the next frame.
+// where da is that of the next frame. With a projection, cell.h gets dh w_proj^T.
 //
 // Generic and lowmem first rebuild, block by block, what they did not save. The da of a span of
 // blocks is kept in d_gates, for gradients.cpp.
@@ -18,8 +18,8 @@ class Backward : public LstmThread {
     if (p.variant == LstmVariant::kLowmem) pack_own_panels();
     zero_padding(p.d_z, 4 * p.cells);
     zero_padding(p.d_x, p.input_width);
-    copy_state(p.d_y_final, state<float>(work.d_h));
-    copy_state(p.d_c_final, state<float>(work.cell_state));
+    copy_state(p.d_y_final, carried_d_h(), outputs);
+    copy_state(p.d_c_final, state<float>(work.cell_state), cells);
     team.wait();
 
     // A call without rows still has one span, which zeroes the weights' gradients.
@@ -27,32 +27,28 @@ class Backward : public LstmThread {
     for (int64_t span = spans - 1; span >= 0; --span) {
       const Range visits = {span * work.span_visits,
                             std::min(p.visits, (span + 1) * work.span_visits)};
-      if (vectors.size() > 0) run_span(visits);
+      if (!is_idle()) run_span(visits);
       lstm_span_gradients(p, work, visits, span != spans - 1, team);
     }
-    copy_state(state<const float>(work.d_h), p.d_y0);
-    copy_state(state<const float>(work.cell_state), p.d_c0);
+    copy_state(carried_d_h().read_only(), p.d_y0, outputs);
+    copy_state(state<const float>(work.cell_state), p.d_c0, cells);
   }
 
  private:
-  [[nodiscard]] Panel transposed_panel(int64_t first_vector) const {
-    return {work.w_transposed + first_vector * kLanes * 4 * p.cells, 4 * p.cells,
-            std::min(kPanelVectors, vectors.end - first_vector)};
+  [[nodiscard]] Matrix<float> carried_d_h() const {
+    return {work.d_h, work.padded_outputs, 1, true};
+  }
+  [[nodiscard]] ColumnPanels w_transposed() const {
+    return {work.w_transposed, 4 * p.cells, output_vectors};
+  }
+  [[nodiscard]] ColumnPanels w_proj_transposed() const {
+    return {work.w_proj_transposed, p.output_width, vectors};
   }
 
   void pack_transposed() const {
-    const Matrix<const float> from = p.w.transposed();
-    const Range part = packing_share(4 * p.cells);
-    const int64_t run = pack_depth(from, part.size());
-    for (int64_t k = part.begin; k < part.end; k += run) {
-      for (int64_t v = vectors.begin; v < vectors.end; ++v) {
-        const int64_t in_panel = (v - vectors.begin) % kPanelVectors;
-        const Panel panel = transposed_panel(v - in_panel);
-        const int64_t width = panel.vectors * kLanes;
-        pack_strip(from.from(k, v * kLanes), std::min(run, part.end - k), p.cells - v * kLanes,
-                   const_cast<float*>(panel.weights) + k * width + in_panel * kLanes, width);
-      }
-    }
+    w_transposed().pack(p.w.transposed(), p.output_width, packing_share({0, 4 * p.cells}));
+    if (!p.has_w_proj) return;
+    w_proj_transposed().pack(p.w_proj.transposed(), p.cells, packing_share({0, p.output_width}));
   }
 
   void run_span(Range span) const {
@@ -62,7 +58,12 @@ class Backward : public LstmThread {
       if (ends_block && p.variant != LstmVariant::kLstm2) {
         rebuild({v - v % p.block_visits, v + 1});
       }
+      if (p.has_w_proj) {
+        for_row_batches({v, v + 1}, [&](const RowBatch& batch) { add_d_y(batch, first_row); });
+        wait_for_group();
+      }
       for_row_batches({v, v + 1}, [&](const RowBatch& batch) {
+        if (p.has_w_proj) project_back(batch, first_row, v % 2 != 0);
         for (int64_t r = 0; r < batch.count; ++r) differentiate(batch.rows[r], first_row);
       });
       if (v == 0 && !p.d_y0.present) return;
@@ -86,9 +87,9 @@ class Backward : public LstmThread {
 
   // y has every h, so a block's gates need no recurrence.
   void recompute_gates(const RowBatch& batch) const {
-    project(batch);
+    project_x(batch);
     const auto finish = [&](int64_t vector, const Row& row, const Gates& product) NOPS_LAMBDA {
-      store_gates(activate(add_gates(projected(vector, row), product)),
+      store_gates(activate(add_gates(projected_x(vector, row), product)),
                   window_gates(vector, row.position));
     };
     for_recurrent_products(batch, false, finish);
@@ -98,7 +99,7 @@ class Backward : public LstmThread {
     // The running cell states use the positions that follow the window's.
     const auto running =
         state<float>(work.window_cells + work.window_visits * p.sequences * work.padded_cells);
-    copy_state(checkpoint<const float>(block.begin / p.block_visits), running);
+    copy_state(checkpoint<const float>(block.begin / p.block_visits), running, cells);
     for_row_batches(block, [&](const RowBatch& batch) NOPS_LAMBDA {
       if (p.variant == LstmVariant::kLowmem) recompute_gates(batch);
       for (int64_t r = 0; r < batch.count; ++r) {
@@ -120,18 +121,50 @@ class Backward : public LstmThread {
     store_first(gates.o, to + p.gates.o * p.cells, count);
   }
 
+  [[nodiscard]] const float* d_y_of(const Row& row) const {
+    return p.d_y.present ? p.d_y.row(row.frame, row.sequence) : work.zeros;
+  }
+
+  void add_d_y(const RowBatch& batch, int64_t first_row) const {
+    for (int64_t r = 0; r < batch.count; ++r) {
+      const Row& row = batch.rows[r];
+      const float* d_y = d_y_of(row);
+      const float* carried = carried_d_h().row(row.sequence);
+      float* sum = work.span_d_h.row(row.number - first_row);
+      for (int64_t j = outputs.begin; j < outputs.end; j += kLanes) {
+        store(load_first(d_y + j, outputs.end - j) + load_first(carried + j, outputs.end - j),
+              sum + j);
+      }
+    }
+  }
+
+  // Leaves the gradient of the cell outputs in their place.
+  void project_back(const RowBatch& batch, int64_t first_row, bool descending) const {
+    const float* d_h[kBatchRows];
+    float* d_outputs[kBatchRows];
+    for (int64_t r = 0; r < batch.count; ++r) {
+      d_h[r] = work.span_d_h.row(batch.rows[r].number - first_row);
+      d_outputs[r] = work.cell_outputs.row(batch.rows[r].number - first_row);
+    }
+    w_proj_transposed().multiply(d_h, batch.count, d_outputs, descending);
+  }
+
   void differentiate(const Row& row, int64_t first_row) const {
-    const float* d_y = p.d_y.present ? p.d_y.row(row.frame, row.sequence) : work.zeros;
-    const float* carried_h = work.d_h + row.sequence * work.padded_cells;
+    // With a projection, what project_back has left includes d_y.
+    const float* d_y = p.has_w_proj ? work.zeros : d_y_of(row);
+    float* carried_h = p.has_w_proj ? work.cell_outputs.row(row.number - first_row)
+                                    : carried_d_h().row(row.sequence);
     float* carried_c = work.cell_state + row.sequence * work.padded_cells;
     const float* previous_c = previous_cells(row);
     float* d_gates = work.d_gates.row(row.number - first_row);
     for (int64_t cell = cells.begin; cell < cells.end; cell += kLanes) {
       const int64_t count = p.cells - cell;
       const Vec dh = load_first(d_y + cell, count) + load_first(carried_h + cell, count);
-      const auto [da, dc] = cell_gradient(gates_of(row, cell), load_first(previous_c + cell, count),
-                                          dh, load_first(carried_c + cell, count));
+      const auto [da, dc, output] =
+          cell_gradient(gates_of(row, cell), load_first(previous_c + cell, count), dh,
+                        load_first(carried_c + cell, count));
       store(dc, carried_c + cell);
+      if (p.d_w_proj.present) store(output, carried_h + cell);
       store_in_gate_order(da, d_gates + cell, count);
       if (p.d_z.present) store_in_gate_order(da, p.d_z.row(row.frame, row.sequence) + cell, count);
     }
@@ -142,13 +175,9 @@ class Backward : public LstmThread {
     float* d_h[kBatchRows];
     for (int64_t r = 0; r < batch.count; ++r) {
       d_gates[r] = work.d_gates.row(batch.rows[r].number - first_row);
-      d_h[r] = work.d_h + batch.rows[r].sequence * work.padded_cells;
+      d_h[r] = carried_d_h().row(batch.rows[r].sequence);
     }
-    const int64_t panels = ceil_div(vectors.size(), kPanelVectors);
-    for (int64_t n = 0; n < panels; ++n) {
-      const int64_t v = vectors.begin + (descending ? panels - 1 - n : n) * kPanelVectors;
-      multiply_panel(d_gates, batch.count, transposed_panel(v), d_h, v * kLanes, false);
-    }
+    w_transposed().multiply(d_gates, batch.count, d_h, descending);
   }
 };
 

@@ -5,6 +5,8 @@
 //   backward   dc += dh o (1 - tanh(c)^2)              dc_previous = dc f
 //              da_g = dc i (1 - g^2)                   da_i = dc g i (1 - i)
 //              da_f = dc c_previous f (1 - f)          da_o = dh tanh(c) o (1 - o)
+//
+// With a projection, h here is what w_proj multiplies.
 #pragma once
 
 #include "kernels/core/cpu/exp.h"
@@ -46,6 +48,7 @@ HWY_INLINE Vec cell_output(const Gates& gates, Vec c) { return gates.o * tanh(c)
 struct CellGradient {
   Gates da;
   Vec dc_previous;
+  Vec output;  // o tanh(c), again
 };
 
 // `dc` is what the next frame carries back.
@@ -58,7 +61,8 @@ HWY_INLINE CellGradient cell_gradient(const Gates& gates, Vec c_previous, Vec dh
   const Vec dc_f = dc * gates.f;
   return {{dc_i * hn::NegMulAdd(gates.g, gates.g, one), dc_i * gates.g * (one - gates.i),
            dc_f * c_previous * (one - gates.f), dh_o * tanh_c * (one - gates.o)},
-          dc_f};
+          dc_f,
+          gates.o * tanh_c};
 }
 
 }  // namespace nops::cpu::NOPS_SIMD

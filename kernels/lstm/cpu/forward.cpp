@@ -1,7 +1,8 @@
 // The LSTM's forward pass, for all variants: cell.h on a = z[t] + h w.
 //
 // A thread takes a window of visits at a time: it projects x for its own cells, then steps through
-// the frames. h is read from y, where the group's other threads wrote their cells of it.
+// the frames. h is read from y, where the group's other threads wrote their cells of it. With a
+// projection they meet twice on a frame: for the cell outputs, and then for h.
 #include "kernels/lstm/cpu/thread.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -23,13 +24,15 @@ void step(const LstmThread& thread, const RowBatch& batch, bool descending) {
   const auto finish = [&](int64_t vector, const Row& row, const Gates& product) NOPS_LAMBDA {
     const int64_t cell = vector * kLanes;
     const int64_t count = p.cells - cell;
-    const Gates input = p.projects ? thread.projected(vector, row) : load_z(p, row, cell);
+    const Gates input = p.has_x ? thread.projected_x(vector, row) : load_z(p, row, cell);
     const Gates gates = activate(add_gates(input, product));
     float* state = work.cell_state + row.sequence * work.padded_cells + cell;
     const Vec previous = load_first(state, count);
     const Vec c = next_cell_state(gates, previous);
     store(c, state);
-    store_first(cell_output(gates, c), p.y.row(row.frame, row.sequence) + cell, count);
+    float* output =
+        p.has_w_proj ? work.cell_outputs.row(row.sequence) : p.y.row(row.frame, row.sequence);
+    store_first(cell_output(gates, c), output + cell, count);
     if (saves_gates) {
       const auto saved = thread.saved_gates(row.number, cell);
       store_gates(gates, saved.first, saved.gap, count);
@@ -39,19 +42,44 @@ void step(const LstmThread& thread, const RowBatch& batch, bool descending) {
   thread.for_recurrent_products(batch, descending, finish);
 }
 
+// y = the cell outputs times w_proj. Rows of y have no room for a whole last vector.
+void project_outputs(const LstmThread& thread, const RowBatch& batch, bool descending) {
+  const LstmParams& p = thread.p;
+  HWY_ALIGN float products[kBatchRows][kPanelColumns];
+  const float* cell_outputs[kBatchRows];
+  float* out[kBatchRows];
+  for (int64_t r = 0; r < batch.count; ++r) {
+    cell_outputs[r] = thread.work.cell_outputs.row(batch.rows[r].sequence);
+    out[r] = products[r];
+  }
+  const ColumnPanels w_proj = {thread.work.panels.w_proj, p.cells, thread.output_vectors};
+  w_proj.for_each(descending, [&](const Panel& panel, int64_t column) NOPS_LAMBDA {
+    multiply_panel(cell_outputs, batch.count, panel, out, 0, false);
+    const Range columns = {0, std::min(kPanelColumns, p.output_width - column)};
+    for (int64_t r = 0; r < batch.count; ++r) {
+      const Row& row = batch.rows[r];
+      LstmThread::copy_columns(products[r], p.y.row(row.frame, row.sequence) + column, columns);
+    }
+  });
+}
+
 void run_window(const LstmThread& thread, Range visits) {
   const LstmParams& p = thread.p;
-  if (p.projects) {
-    thread.for_row_batches(visits, [&](const RowBatch& batch) { thread.project(batch); });
+  if (p.has_x) {
+    thread.for_row_batches(visits, [&](const RowBatch& batch) { thread.project_x(batch); });
   }
   for (int64_t v = visits.begin; v < visits.end; ++v) {
     if (p.training && p.variant != LstmVariant::kLstm2 && v % p.block_visits == 0) {
       thread.copy_state(thread.state<const float>(thread.work.cell_state),
-                        thread.checkpoint<float>(v / p.block_visits));
+                        thread.checkpoint<float>(v / p.block_visits), thread.cells);
     }
     // Going back and forth over the panels starts each frame with those still in the cache.
     thread.for_row_batches({v, v + 1},
                            [&](const RowBatch& batch) { step(thread, batch, v % 2 != 0); });
+    thread.wait_for_group();
+    if (!p.has_w_proj) continue;
+    thread.for_row_batches(
+        {v, v + 1}, [&](const RowBatch& batch) { project_outputs(thread, batch, v % 2 != 0); });
     thread.wait_for_group();
   }
 }
@@ -64,17 +92,18 @@ void lstm_forward(const LstmParams& p, const LstmWork& work, LstmSplit split, co
     thread.pack_own_panels();
     if (split.groups > 1) team.wait();
   }
-  thread.zero_padding(p.y, p.cells);
-  if (thread.vectors.size() == 0) return;
+  thread.zero_padding(p.y, p.output_width);
+  if (thread.is_idle()) return;
 
-  thread.copy_state(p.c0, thread.state<float>(work.cell_state));
+  thread.copy_state(p.c0, thread.state<float>(work.cell_state), thread.cells);
   for (int64_t v = 0; v < p.visits; v += work.window_visits) {
     run_window(thread, {v, std::min(v + work.window_visits, p.visits)});
   }
-  thread.copy_state(thread.state<const float>(work.cell_state), p.c_final);
+  thread.copy_state(thread.state<const float>(work.cell_state), p.c_final, thread.cells);
   for (int64_t b = 0; b < p.sequences && p.y_final.present; ++b) {
-    if (thread.owns(b))
-      thread.copy_cells(thread.h_at(work.rows.last_frame[b], b), p.y_final.row(b));
+    if (!thread.owns(b)) continue;
+    LstmThread::copy_columns(thread.h_at(work.rows.last_frame[b], b), p.y_final.row(b),
+                             thread.outputs);
   }
 }
 

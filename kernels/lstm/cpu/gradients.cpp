@@ -1,6 +1,7 @@
 // The large products of the LSTM's backward pass, over the rows of one span:
 //
 //   d_w += h_previous^T da     d_w_in += x^T da     d_b += the sum of da     d_x = da w_in^T
+//   d_w_proj += cell_outputs^T dh
 //
 // Each thread computes its own tile of each result, so no sum depends on timing.
 #include "kernels/core/cpu/entry_points.h"
@@ -29,7 +30,7 @@ void gather_inputs(const LstmParams& p, const LstmWork& work, Range visits, cons
     if (p.d_w.present) {
       const int64_t previous = work.rows.previous_frame[number];
       const float* y0 = p.y0.present ? p.y0.row(b) : work.zeros;
-      std::copy_n(previous < 0 ? y0 : p.y.row(previous, b), p.cells, work.span_h.row(r));
+      std::copy_n(previous < 0 ? y0 : p.y.row(previous, b), p.output_width, work.span_h.row(r));
     }
     if (p.d_w_in.present && p.input_width > 0) {
       std::copy_n(p.x.row(t, b), p.input_width, work.span_x.row(r));
@@ -66,8 +67,13 @@ void lstm_span_gradients(const LstmParams& p, const LstmWork& work, Range visits
   if (p.d_b.present) sum_bias(p, work, rows, accumulate, team);
   if (p.d_w.present) {
     multiply_own_tile(
-        {p.cells, width, rows, work.span_h.read_only().transposed(), da, p.d_w, accumulate},
+        {p.output_width, width, rows, work.span_h.read_only().transposed(), da, p.d_w, accumulate},
         work.multiply, team);
+  }
+  if (p.d_w_proj.present) {
+    multiply_own_tile({p.cells, p.output_width, rows, work.cell_outputs.read_only().transposed(),
+                       work.span_d_h.read_only(), p.d_w_proj, accumulate},
+                      work.multiply, team);
   }
   if (p.d_w_in.present) {
     multiply_own_tile({p.input_width, width, rows, work.span_x.read_only().transposed(), da,

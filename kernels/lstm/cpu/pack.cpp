@@ -1,6 +1,6 @@
 // Packs LSTM weights into the panels of work.h.
 #include "kernels/core/cpu/entry_points.h"
-#include "kernels/core/cpu/panel_product.h"
+#include "kernels/lstm/cpu/column_panels.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace nops::cpu::NOPS_SIMD {
@@ -24,8 +24,13 @@ void pack_gates(const LstmWeights& weights, Matrix<const float> from, int64_t de
 
 }  // namespace
 
-void lstm_pack(const LstmWeights& weights, const LstmPanels& panels, Range vectors) {
-  pack_gates(weights, weights.w, weights.cells, panels.w, vectors);
+void lstm_pack(const LstmWeights& weights, const LstmPanels& panels, Range vectors,
+               Range output_vectors) {
+  pack_gates(weights, weights.w, weights.output_width, panels.w, vectors);
+  if (panels.w_proj != nullptr) {
+    ColumnPanels{panels.w_proj, weights.cells, output_vectors}.pack(
+        weights.w_proj, weights.output_width, {0, weights.cells});
+  }
   if (!weights.w_in.present) return;
   pack_gates(weights, weights.w_in, weights.input_width, panels.w_in, vectors);
   if (weights.b.present) {

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "kernels/core/cpu/entry_points.h"
-#include "kernels/core/cpu/panel_product.h"
 #include "kernels/lstm/cpu/cell.h"
+#include "kernels/lstm/cpu/column_panels.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace nops::cpu::NOPS_SIMD {
@@ -28,10 +28,12 @@ class LstmThread {
         team(all),
         split_(split),
         group_(all.rank / split.members),
-        vectors(group_ < split.groups
-                    ? share(ceil_div(params.cells, kLanes), all.rank % split.members, split.members)
-                    : Range{}),
-        cells{vectors.begin * kLanes, std::min(vectors.end * kLanes, params.cells)} {}
+        vectors(own_vectors(p.cells, 1)),
+        // Packed w_proj serves any split, so forward divides it by whole panels.
+        output_vectors(
+            own_vectors(p.output_width, p.has_w_proj && !p.backward ? kPanelVectors : 1)),
+        cells(columns_of(vectors, p.cells)),
+        outputs(columns_of(output_vectors, p.output_width)) {}
 
   const LstmParams& p;
   const LstmWork& work;
@@ -41,9 +43,23 @@ class LstmThread {
   LstmSplit split_;
   int32_t group_;
 
+  [[nodiscard]] Range own_vectors(int64_t width, int64_t grain) const {
+    if (group_ >= split_.groups) return {};
+    return share(ceil_div(width, kLanes), team.rank % split_.members, split_.members, grain);
+  }
+  static Range columns_of(Range some_vectors, int64_t width) {
+    return {std::min(some_vectors.begin * kLanes, width),
+            std::min(some_vectors.end * kLanes, width)};
+  }
+
  public:
-  const Range vectors;  // of cells; empty for a thread that the split leaves over
+  const Range vectors;         // of cells
+  const Range output_vectors;  // of h; without a projection, the same
   const Range cells;
+  const Range outputs;  // columns of h
+
+  // A thread that the split leaves over.
+  [[nodiscard]] bool is_idle() const { return vectors.size() == 0 && output_vectors.size() == 0; }
 
   // Sequences are dealt out by length, back and forth, so groups stay even on every frame.
   [[nodiscard]] bool owns(int64_t sequence) const {
@@ -54,15 +70,16 @@ class LstmThread {
 
   void wait_for_group() const { team.wait_in_group(group_, split_.members); }
 
-  // The threads that own the same cells share the packing. This is this thread's part of `count`.
-  [[nodiscard]] Range packing_share(int64_t count) const {
-    return vectors.size() == 0 ? Range{} : share(count, group_, split_.groups);
+  // The threads that own the same cells share the packing. This is this thread's part of `all`.
+  [[nodiscard]] Range packing_share(Range all, int64_t grain = 1) const {
+    if (is_idle()) return {};
+    const Range part = share(all.size(), group_, split_.groups, grain);
+    return {all.begin + part.begin, all.begin + part.end};
   }
 
   void pack_own_panels() const {
-    const Range part = packing_share(vectors.size());
-    lstm_pack({p.gates, p.cells, p.input_width, p.w, p.w_in, p.b}, work.panels,
-              {vectors.begin + part.begin, vectors.begin + part.end});
+    lstm_pack({p.gates, p.cells, p.input_width, p.output_width, p.w, p.w_in, p.w_proj, p.b},
+              work.panels, packing_share(vectors), packing_share(output_vectors, kPanelVectors));
   }
 
   // Calls visit(batch) on the group's rows of some visits within one window, in order.
@@ -85,17 +102,17 @@ class LstmThread {
     if (batch.count > 0) visit(batch);
   }
 
-  // Copies this thread's cells of its sequences. An absent source is zero; an absent target is
+  // Copies some columns of this thread's sequences. An absent source is zero; an absent target is
   // skipped.
-  void copy_state(Matrix<const float> from, Matrix<float> to) const {
+  void copy_state(Matrix<const float> from, Matrix<float> to, Range columns) const {
     for (int64_t b = 0; b < p.sequences && to.present; ++b) {
-      if (owns(b)) copy_cells(from.present ? from.row(b) : work.zeros, to.row(b));
+      if (owns(b)) copy_columns(from.present ? from.row(b) : work.zeros, to.row(b), columns);
     }
   }
 
-  void copy_cells(const float* from, float* to) const {
-    for (int64_t cell = cells.begin; cell < cells.end; cell += kLanes) {
-      store_first(load_first(from + cell, p.cells - cell), to + cell, p.cells - cell);
+  static void copy_columns(const float* from, float* to, Range columns) {
+    for (int64_t j = columns.begin; j < columns.end; j += kLanes) {
+      store_first(load_first(from + j, columns.end - j), to + j, columns.end - j);
     }
   }
 
@@ -120,7 +137,7 @@ class LstmThread {
   }
 
   [[nodiscard]] Panel recurrent_panel(int64_t vector) const {
-    return {work.panels.w + vector * p.cells * kPanelColumns, p.cells};
+    return {work.panels.w + vector * p.output_width * kPanelColumns, p.output_width};
   }
 
   [[nodiscard]] float* window_gates(int64_t vector, int64_t position) const {
@@ -128,13 +145,13 @@ class LstmThread {
            (vector * work.window_visits * p.sequences + position) * kPanelColumns;
   }
 
-  // x w_in + b, once `project` has seen the row.
-  HWY_INLINE Gates projected(int64_t vector, const Row& row) const {
+  // x w_in + b, once `project_x` has seen the row.
+  HWY_INLINE Gates projected_x(int64_t vector, const Row& row) const {
     return add_gates(load_gates(window_gates(vector, row.position)),
                      load_gates(work.panels.b + vector * kPanelColumns));
   }
 
-  void project(const RowBatch& batch) const {
+  void project_x(const RowBatch& batch) const {
     const float* x[kBatchRows];
     float* out[kBatchRows];
     for (int64_t r = 0; r < batch.count; ++r) {

@@ -2,7 +2,8 @@
 //
 // Cells are taken a vector of N at a time. A *panel* holds the weights of one such vector: for each
 // input, its 4 N gate columns in the order g, i, f, o. A *row* is a real, visited frame of one
-// sequence; no arithmetic is done on any other.
+// sequence; no arithmetic is done on any other. The *cell outputs* are o tanh(c): they are h, or
+// with a projection what w_proj multiplies.
 #pragma once
 
 #include "kernels/core/cpu/product.h"
@@ -15,14 +16,16 @@ struct LstmWeights {
   GateBlocks gates;
   int64_t cells = 0;
   int64_t input_width = 0;
-  Matrix<const float> w, w_in;
+  int64_t output_width = 0;
+  Matrix<const float> w, w_in, w_proj;
   Vector<const float> b;
 };
 
 struct LstmPanels {
-  float* w = nullptr;     // [vectors][H][4 N]
-  float* w_in = nullptr;  // [vectors][I][4 N]
-  float* b = nullptr;     // [vectors][4 N]
+  float* w = nullptr;       // [vectors][P][4 N]
+  float* w_in = nullptr;    // [vectors][I][4 N]
+  float* b = nullptr;       // [vectors][4 N]
+  float* w_proj = nullptr;  // (H, P), as ColumnPanels
 };
 
 // Rows are numbered by visit, then by sequence.
@@ -35,7 +38,7 @@ struct RowIndex {
 };
 
 // Each group of threads owns some sequences, and never waits for another during the recurrence.
-// Each of a group's members owns some cells, and they meet on every frame.
+// Each of a group's members owns some cells and some columns of h, and they meet on every frame.
 struct LstmSplit {
   int32_t groups = 1;
   int32_t members = 1;
@@ -44,9 +47,13 @@ struct LstmSplit {
 struct LstmWork {
   RowIndex rows;
   int64_t padded_cells = 0;
+  int64_t padded_outputs = 0;
   LstmPanels panels;
-  float* zeros = nullptr;       // [padded_cells]: an absent y0
+  float* zeros = nullptr;       // an absent row of h or c
   float* cell_state = nullptr;  // [B][padded_cells]: c; in backward, its gradient
+  // Only with a projection. Forward: (B, H). Backward: (span's rows, H), where a row first holds
+  // its own gradient.
+  Matrix<float> cell_outputs;
 
   // A window of visits has a position for each visit and sequence.
   int64_t window_visits = 0;
@@ -59,11 +66,13 @@ struct LstmWork {
 
   // Backward gathers a span of whole blocks, then takes its large products.
   int64_t span_visits = 0;
-  float* w_transposed = nullptr;  // panels of up to 4 vectors of cells: [4 H][cells]
-  float* d_h = nullptr;           // [B][padded_cells]
-  Matrix<float> d_gates;          // (span's rows, 4 H)
-  Matrix<float> span_h;           // (span's rows, H): the previous h
-  Matrix<float> span_x;           // (span's rows, I): x, and later its gradient
+  float* w_transposed = nullptr;       // (4 H, P), as ColumnPanels
+  float* w_proj_transposed = nullptr;  // (P, H), likewise
+  float* d_h = nullptr;                // [B][padded_outputs]
+  Matrix<float> d_gates;               // (span's rows, 4 H)
+  Matrix<float> span_h;                // (span's rows, P): the previous h
+  Matrix<float> span_d_h;              // (span's rows, P), only with a projection: d_y + d_h
+  Matrix<float> span_x;                // (span's rows, I): x, and later its gradient
   ExternalMultiply multiply = nullptr;
 };
 

@@ -6,6 +6,8 @@
 // A step is a load and a finish. The load neither computes nor branches on what it reads, so the
 // persistent kernel hides its latency behind the matrix product. It reads padding too, which the
 // finish then leaves unused.
+//
+// A `Projected` step has span.cell_outputs for h' and its gradient, and leaves h and y alone.
 #pragma once
 
 #include "kernels/lstm/cuda/kernels.h"
@@ -60,6 +62,10 @@ __device__ __forceinline__ Gates load_bias(const LstmParams& p, int32_t cell) {
   return p.b.present ? load_gates(p, p.b.data, cell) : Gates{};
 }
 
+__device__ __forceinline__ float load_d_y(const LstmParams& p, const LstmSpan& span, Cell at) {
+  return p.d_y.present ? p.d_y.row(p.frame_of(span.first + at.v), at.sequence)[at.cell] : 0.0F;
+}
+
 __device__ __forceinline__ float sigmoid(float a) { return 1.0F / (1.0F + expf(-a)); }
 
 __device__ __forceinline__ Gates activated(Gates a) {
@@ -71,6 +77,7 @@ __device__ __forceinline__ float next_c(Gates gates, float c) {
   return fmaf(gates.f, c, gates.i * gates.g);
 }
 
+template <bool Projected>
 struct ForwardStep {
   int32_t source;
   Gates input, bias;
@@ -78,11 +85,11 @@ struct ForwardStep {
 
   __device__ __forceinline__ void load(const LstmParams& p, const LstmSpan& span, Cell at) {
     source = span.sources[at.row(p)];
-    const float* row = p.projects ? span.gates + at.row(p) * 4 * p.cells
-                                  : p.z.row(p.frame_of(span.first + at.v), at.sequence);
+    const float* row = p.has_x ? span.gates + at.row(p) * 4 * p.cells
+                               : p.z.row(p.frame_of(span.first + at.v), at.sequence);
     input = load_gates(p, row, at.cell);
     bias = load_bias(p, at.cell);
-    h = h_before(p, span, at.v)[at.in_h(p)];
+    h = Projected ? 0.0F : h_before(p, span, at.v)[at.in_h(p)];
     c = span.c[at.in_c(p)];
   }
 
@@ -98,8 +105,12 @@ struct ForwardStep {
       new_h = gates.o * tanhf(new_c);
       span.c[at.in_c(p)] = new_c;
     }
-    h_before(p, span, at.v + 1)[at.in_h(p)] = new_h;
-    p.y.row(p.frame_of(visit), at.sequence)[at.cell] = real ? new_h : 0.0F;
+    if constexpr (Projected) {
+      span.cell_outputs[at.in_c(p)] = new_h;
+    } else {
+      h_before(p, span, at.v + 1)[at.in_h(p)] = new_h;
+      p.y.row(p.frame_of(visit), at.sequence)[at.cell] = real ? new_h : 0.0F;
+    }
 
     if (span.keeps_gates) store_gates(p, span.gates + at.row(p) * 4 * p.cells, at.cell, gates);
     if (span.cells != nullptr) span.cells[at.row(p) * p.cells + at.cell] = c;
@@ -110,6 +121,7 @@ struct ForwardStep {
   }
 };
 
+template <bool Projected>
 struct BackwardStep {
   int32_t source;
   Gates gates;
@@ -119,8 +131,8 @@ struct BackwardStep {
     source = span.sources[at.row(p)];
     gates = load_gates(p, span.gates + at.row(p) * 4 * p.cells, at.cell);
     c = span.cells[at.row(p) * p.cells + at.cell];
-    d_y = p.d_y.present ? p.d_y.row(p.frame_of(span.first + at.v), at.sequence)[at.cell] : 0.0F;
-    d_h = span.h[at.in_h(p)];
+    d_y = Projected ? 0.0F : load_d_y(p, span, at);
+    d_h = Projected ? span.cell_outputs[at.row(p) * p.cells + at.cell] : span.h[at.in_h(p)];
     d_c = span.c[at.in_c(p)];
   }
 
@@ -128,6 +140,7 @@ struct BackwardStep {
   __device__ __forceinline__ Gates finish(const LstmParams& p, const LstmSpan& span, Cell at,
                                           float recurrent) const {
     float carried = d_h + recurrent;
+    float output = 0.0F;
     Gates d{};
     if (source != kSkipped) {
       const float total_h = carried + d_y;
@@ -139,8 +152,13 @@ struct BackwardStep {
       d.o = total_h * tanh_c * (gates.o * (1.0F - gates.o));
       span.c[at.in_c(p)] = total_c * gates.f;
       carried = 0.0F;
+      output = gates.o * tanh_c;
     }
-    span.h[at.in_h(p)] = carried;
+    if constexpr (Projected) {
+      span.cell_outputs[at.row(p) * p.cells + at.cell] = output;
+    } else {
+      span.h[at.in_h(p)] = carried;
+    }
     store_gates(p, span.d_gates + at.row(p) * 4 * p.cells, at.cell, d);
     if (p.d_z.present) {
       store_gates(p, p.d_z.row(p.frame_of(span.first + at.v), at.sequence), at.cell, d);

@@ -32,46 +32,71 @@ __device__ void lstm_begin_forward(const LstmParams& p, const LstmSpan& span) {
     for (int i = sizeof(SavedStamp); i < kSavedHeaderBytes; ++i) header[i] = 0;
   }
   for_each_cell(p, 1, h_pitch(p), [&](Cell at) {
-    const bool padding = at.cell >= p.cells;
+    const bool padding = at.cell >= p.output_width;
     h_before(p, span, 0)[at.in_h(p)] = padding ? 0.0F : value_or_zero(p.y0, at);
     h_before(p, span, 1)[at.in_h(p)] = 0.0F;
-    if (!padding) span.c[at.in_c(p)] = value_or_zero(p.c0, at);
   });
+  for_each_cell(p, 1, p.cells, [&](Cell at) { span.c[at.in_c(p)] = value_or_zero(p.c0, at); });
 }
 
 // The host cannot look at `saved`. One that another kind of call wrote makes the gradients NaN.
 __device__ void lstm_begin_backward(const LstmParams& p, const LstmSpan& span) {
   const bool fits =
       *static_cast<const SavedStamp*>(p.saved.data) == p.stamp(kSavedMagicCuda, 0, p.b.present);
-  for_each_cell(p, 1, p.cells, [&](Cell at) {
-    span.h[at.in_h(p)] = fits ? value_or_zero(p.d_y_final, at) : NAN;
-    span.c[at.in_c(p)] = fits ? value_or_zero(p.d_c_final, at) : NAN;
-  });
+  for_each_cell(p, 1, p.output_width,
+                [&](Cell at) { span.h[at.in_h(p)] = fits ? value_or_zero(p.d_y_final, at) : NAN; });
+  for_each_cell(p, 1, p.cells,
+                [&](Cell at) { span.c[at.in_c(p)] = fits ? value_or_zero(p.d_c_final, at) : NAN; });
 }
 
 __device__ void lstm_end(const LstmParams& p, const LstmSpan& span) {
   const Matrix<float> h_out = p.backward ? p.d_y0 : p.y_final;
   const Matrix<float> c_out = p.backward ? p.d_c0 : p.c_final;
   const float* h = p.backward ? span.h : h_before(p, span, span.visits);
-  for_each_cell(p, 1, p.cells, [&](Cell at) {
+  for_each_cell(p, 1, p.output_width, [&](Cell at) {
     if (h_out.present) h_out(at.sequence, at.cell) = h[at.in_h(p)];
+  });
+  for_each_cell(p, 1, p.cells, [&](Cell at) {
     if (c_out.present) c_out(at.sequence, at.cell) = span.c[at.in_c(p)];
   });
 }
 
+template <bool Projected>
 __device__ void lstm_forward_visit(const LstmParams& p, const LstmSpan& span, int32_t v) {
   for_each_cell(p, 1, p.cells, [&](Cell at) {
     at.v = v;
-    ForwardStep step;
+    ForwardStep<Projected> step;
     step.load(p, span, at);
     step.finish(p, span, at, load_gates(p, span.recurrent + 4 * p.cells * at.sequence, at.cell));
   });
 }
 
+__device__ void lstm_output_h(const LstmParams& p, const LstmSpan& span, int32_t v) {
+  for_each_cell(p, 1, p.output_width, [&](Cell at) {
+    at.v = v;
+    const bool real = span.sources[at.row(p)] != kSkipped;
+    float& h = h_before(p, span, v + 1)[at.in_h(p)];
+    p.y.row(p.frame_of(span.first + v), at.sequence)[at.cell] = real ? h : 0.0F;
+    if (!real) h = h_before(p, span, v)[at.in_h(p)];
+  });
+}
+
+__device__ void lstm_take_d_h(const LstmParams& p, const LstmSpan& span, int32_t v) {
+  for_each_cell(p, 1, p.output_width, [&](Cell at) {
+    at.v = v;
+    const bool real = span.sources[at.row(p)] != kSkipped;
+    float& carried = span.h[at.in_h(p)];
+    span.d_h_rows[at.row(p) * p.output_width + at.cell] =
+        real ? carried + load_d_y(p, span, at) : 0.0F;
+    if (real) carried = 0.0F;
+  });
+}
+
+template <bool Projected>
 __device__ void lstm_backward_visit(const LstmParams& p, const LstmSpan& span, int32_t v) {
   for_each_cell(p, 1, p.cells, [&](Cell at) {
     at.v = v;
-    BackwardStep step;
+    BackwardStep<Projected> step;
     step.load(p, span, at);
     step.finish(p, span, at, 0.0F);
   });
@@ -101,7 +126,7 @@ __device__ void lstm_rebuild(const LstmParams& p, const LstmSpan& span, int64_t 
 template <auto Body, class... Args>
 void launch_cells(const LstmKernels& on, int64_t layers, Args... args) {
   const LstmParams& p = on.params();
-  const int64_t items = std::max<int64_t>(layers * p.sequences * h_pitch(p), 1);
+  const int64_t items = std::max<int64_t>(layers * p.sequences * std::max(h_pitch(p), p.cells), 1);
   const auto threads = static_cast<unsigned>(std::min<int64_t>(round_up(items, kWarp), kThreads));
   launch(in_each_direction<Body, Args...>, on.grid(strided_grid(on.device, items, threads)),
          threads, 0, on.stream, on.directions, args...);
@@ -116,10 +141,18 @@ void LstmKernels::begin() const {
 
 void LstmKernels::end() const { launch_cells<lstm_end>(*this, 1); }
 
-void LstmKernels::forward_visit(int32_t v) const { launch_cells<lstm_forward_visit>(*this, 1, v); }
+void LstmKernels::forward_visit(int32_t v) const {
+  if (params().has_w_proj) return launch_cells<lstm_forward_visit<true>>(*this, 1, v);
+  launch_cells<lstm_forward_visit<false>>(*this, 1, v);
+}
+
+void LstmKernels::output_h(int32_t v) const { launch_cells<lstm_output_h>(*this, 1, v); }
+
+void LstmKernels::take_d_h(int32_t v) const { launch_cells<lstm_take_d_h>(*this, 1, v); }
 
 void LstmKernels::backward_visit(int32_t v) const {
-  launch_cells<lstm_backward_visit>(*this, 1, v);
+  if (params().has_w_proj) return launch_cells<lstm_backward_visit<true>>(*this, 1, v);
+  launch_cells<lstm_backward_visit<false>>(*this, 1, v);
 }
 
 void LstmKernels::rebuild() const {

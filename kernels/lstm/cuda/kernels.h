@@ -34,9 +34,14 @@ struct LstmSpan {
 
   float* recurrent = nullptr;  // (B, 4H): h w on the per-frame path
   float* x_rows = nullptr;     // (rows, I): x, and later its gradient
-  float* h_rows = nullptr;     // (rows, H): h before each visit
+  float* h_rows = nullptr;     // (rows, P): h before each visit
   Matrix<float> w;             // a copy, so that two directions' weights lie at a known distance
   float* exchange = nullptr;   // the persistent backward's partial sums
+
+  // Only with a projection. The cell outputs, o tanh(c), are (B, H) in forward. In backward they
+  // are (rows, H), and a row first holds its own gradient.
+  float* cell_outputs = nullptr;
+  float* d_h_rows = nullptr;  // (rows, P): the gradient of h after each visit
 };
 
 // Two directions have the same sizes and variant, and want the same weights' and input's gradients.
@@ -49,7 +54,9 @@ struct Directions {
   int32_t count = 1;
 };
 
-NOPS_HOST_DEVICE inline int64_t h_pitch(const LstmParams& p) { return (p.cells + 3) / 4 * 4; }
+NOPS_HOST_DEVICE inline int64_t h_pitch(const LstmParams& p) {
+  return (p.output_width + 3) / 4 * 4;
+}
 NOPS_HOST_DEVICE inline float* h_before(const LstmParams& p, const LstmSpan& span, int32_t v) {
   return span.h + ((span.first + v) & 1) * p.sequences * h_pitch(p);
 }
@@ -95,6 +102,10 @@ struct LstmKernels {
   void begin() const;
   void end() const;
   void forward_visit(int32_t v) const;
+  // With a projection. `output_h` follows the product that gives h after the visit; `take_d_h`
+  // moves the gradient of that h to `d_h_rows`.
+  void output_h(int32_t v) const;
+  void take_d_h(int32_t v) const;
   // Leaves the gradient of h without the term d_gates w^T.
   void backward_visit(int32_t v) const;
   // Fills `cells` from the checkpoints. Lowmem's gates come without bias and activation.

@@ -210,7 +210,7 @@ __global__ void __launch_bounds__(kMostPersistentThreads, 1)
       const bool owns = row < count && cell < p.cells;
       const Cell at{v, static_cast<int32_t>(first + row), cell};
       if constexpr (kBackward) {
-        BackwardStep step{};
+        BackwardStep<false> step{};
         if (owns && v >= 0) step.load(p, span, at);
         float recurrent = 0.0F;
         if (round > 0) {
@@ -229,7 +229,7 @@ __global__ void __launch_bounds__(kMostPersistentThreads, 1)
         multiply<kRows>(plan, tile, slice);
         send_parts(p, span, plan, tile, round + 1, first, count);
       } else {
-        ForwardStep step{};
+        ForwardStep<false> step{};
         if (owns) step.load(p, span, at);
         stage(h_before(p, span, v) + first * h_pitch(p), count * plan.quads, plan.threads,
               tile.inputs);

@@ -59,7 +59,7 @@ __device__ void lstm_gather_h(const LstmParams& p, const LstmSpan& span) {
     const float* h = nullptr;
     if (source >= 0) h = p.y.row(p.frame_of(source), sequence);
     if (source == kInitialState && p.y0.present) h = p.y0.row(sequence);
-    copy_row(span.h_rows + row * p.cells, h, p.cells);
+    copy_row(span.h_rows + row * p.output_width, h, p.output_width);
   });
 }
 
@@ -72,8 +72,8 @@ __device__ void lstm_scatter_d_x(const LstmParams& p, const LstmSpan& span) {
 }
 
 __device__ void lstm_zero_unvisited(const LstmParams& p, const LstmSpan& /*span*/) {
-  const Frames<float> frames = !p.backward ? p.y : p.projects ? p.d_x : p.d_z;
-  const int64_t width = !p.backward ? p.cells : p.projects ? p.input_width : 4 * p.cells;
+  const Frames<float> frames = !p.backward ? p.y : p.has_x ? p.d_x : p.d_z;
+  const int64_t width = !p.backward ? p.output_width : p.has_x ? p.input_width : 4 * p.cells;
   if (!frames.present) return;
   for_each_row(p.frames * p.sequences, [&](int64_t row) {
     const int64_t t = row / p.sequences;
@@ -84,8 +84,8 @@ __device__ void lstm_zero_unvisited(const LstmParams& p, const LstmSpan& /*span*
 // A block's row is one of the copy's, in the order of its memory.
 __device__ void lstm_copy_w(const LstmParams& p, const LstmSpan& span, bool is_row_major) {
   const Matrix<const float> from = is_row_major ? p.w : p.w.transposed();
-  const int64_t width = is_row_major ? 4 * p.cells : p.cells;
-  for_each_row(is_row_major ? p.cells : 4 * p.cells, [&](int64_t row) {
+  const int64_t width = is_row_major ? 4 * p.cells : p.output_width;
+  for_each_row(is_row_major ? p.output_width : 4 * p.cells, [&](int64_t row) {
     for (int64_t j = threadIdx.x; j < width; j += blockDim.x) {
       span.w.data[row * width + j] = from(row, j);
     }
@@ -143,14 +143,17 @@ void LstmKernels::find_sources() const { launch_rows<lstm_find_sources>(*this, r
 void LstmKernels::copy_w() const {
   const int64_t cells = params().cells;
   const bool is_row_major = directions.each[0].span.w.column_stride == 1;
-  launch_rows<lstm_copy_w>(*this, is_row_major ? cells : 4 * cells, cells, is_row_major);
+  launch_rows<lstm_copy_w>(*this, is_row_major ? params().output_width : 4 * cells, cells,
+                           is_row_major);
 }
 
 void LstmKernels::gather_x() const {
   launch_rows<lstm_gather_x>(*this, rows(), params().input_width);
 }
 
-void LstmKernels::gather_h() const { launch_rows<lstm_gather_h>(*this, rows(), params().cells); }
+void LstmKernels::gather_h() const {
+  launch_rows<lstm_gather_h>(*this, rows(), params().output_width);
+}
 
 void LstmKernels::scatter_d_x() const {
   launch_rows<lstm_scatter_d_x>(*this, rows(), params().input_width);
@@ -166,7 +169,8 @@ void LstmKernels::sum_d_b(bool accumulate) const {
 void LstmKernels::zero_unvisited() const {
   const LstmParams& p = params();
   if (p.visits == p.frames) return;
-  launch_rows<lstm_zero_unvisited>(*this, p.frames * p.sequences, std::max(p.cells, p.input_width));
+  launch_rows<lstm_zero_unvisited>(*this, p.frames * p.sequences,
+                                   std::max({p.cells, p.input_width, p.output_width}));
 }
 
 void LstmKernels::zero(Matrix<float> matrix, int64_t rows, int64_t columns) const {

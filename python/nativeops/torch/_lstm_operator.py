@@ -26,7 +26,8 @@ def _shaped_like(output: str) -> set[str]:
     return {name for name, each in arguments.items() if each.shape == arguments[output].shape}
 
 
-_STACKED, _SIDE_BY_SIDE = _shaped_like("y_final") | {"saved"}, _shaped_like("y")
+_STACKED = _shaped_like("y_final") | _shaped_like("c_final") | {"saved"}
+_SIDE_BY_SIDE = _shaped_like("y")
 _PER_DIRECTION = (*WEIGHTS, "packed", *(f"d_{name}" for name in WEIGHTS))
 
 

@@ -5,7 +5,7 @@
 namespace nops::cpu {
 namespace {
 
-constexpr uint64_t kPackedMagic = 0x314b435053504f4e;  // "NOPSPCK1"
+constexpr uint64_t kPackedMagic = 0x324b435053504f4e;  // "NOPSPCK2"
 
 struct Header {
   uint64_t magic;
@@ -13,15 +13,18 @@ struct Header {
   int64_t candidate_block;
   int64_t cells;
   int64_t input_width;
-  int64_t projects;
+  int64_t output_width;
+  int32_t has_w_in;
+  int32_t has_w_proj;
   int64_t has_bias;
-  int64_t unused;  // the panels start at a cache line
 };
+static_assert(sizeof(Header) == 64, "the panels start at a cache line");
 
 // Offsets do not depend on the buffer's address, so that it can be copied.
 LstmPanels lay_out(Arena& arena, const Header& header) {
   arena.take<Header>(1);
-  return take_panels(arena, header.cells, header.input_width, header.projects != 0);
+  return take_panels(arena, {header.cells, header.input_width, header.output_width,
+                             header.has_w_in != 0, header.has_w_proj != 0});
 }
 
 int64_t bytes_for(const Header& header) {
@@ -36,20 +39,24 @@ Header header_for(const LstmWeights& weights, int64_t lanes) {
           weights.gates.g,
           weights.cells,
           weights.input_width,
+          weights.output_width,
           weights.w_in.present ? 1 : 0,
-          weights.b.present ? 1 : 0,
-          0};
+          weights.w_proj.present ? 1 : 0,
+          weights.b.present ? 1 : 0};
 }
 
 }  // namespace
 
-LstmPanels take_panels(Arena& arena, int64_t cells, int64_t input_width, bool projects) {
-  const int64_t columns = 4 * round_up(cells, kMaxLanes);
+LstmPanels take_panels(Arena& arena, const PanelShape& shape) {
+  const int64_t columns = 4 * round_up(shape.cells, kMaxLanes);
   LstmPanels panels;
-  panels.w = arena.take<float>(cells, columns);
-  if (projects) {
-    panels.w_in = arena.take<float>(input_width, columns);
+  panels.w = arena.take<float>(shape.output_width, columns);
+  if (shape.has_w_in) {
+    panels.w_in = arena.take<float>(shape.input_width, columns);
     panels.b = arena.take<float>(columns);
+  }
+  if (shape.has_w_proj) {
+    panels.w_proj = arena.take<float>(shape.cells, round_up(shape.output_width, kMaxLanes));
   }
   return panels;
 }
@@ -62,7 +69,8 @@ void pack(const KernelTable& kernels, const LstmWeights& weights, Buffer packed)
   std::memset(packed.data, 0, bytes_for(header));
   std::memcpy(packed.data, &header, sizeof(header));
   Arena arena(16, packed.data);
-  kernels.lstm_pack(weights, lay_out(arena, header), {0, ceil_div(weights.cells, kernels.lanes)});
+  kernels.lstm_pack(weights, lay_out(arena, header), {0, ceil_div(weights.cells, kernels.lanes)},
+                    {0, ceil_div(weights.output_width, kernels.lanes)});
 }
 
 LstmPanels packed_panels(const KernelTable& kernels, const LstmParams& params) {
@@ -77,13 +85,20 @@ LstmPanels packed_panels(const KernelTable& kernels, const LstmParams& params) {
     fail(NOPS_ERROR_VALUE, "packed was made for the other gate_order");
   }
   if (header->cells != params.cells) {
-    fail(NOPS_ERROR_SHAPE, "packed has H = ", header->cells,
-         ", but the call has H = ", params.cells);
+    const bool is_guess = !params.z.present && !params.c0.present && !params.c_final.present;
+    fail(
+        NOPS_ERROR_SHAPE, "packed has H = ", header->cells, ", but the call has H = ", params.cells,
+        is_guess && header->has_w_proj != 0 ? "; with w_proj it needs c0 or c_final, to take H from"
+                                            : "");
   }
-  if (params.projects && header->projects == 0) {
+  if (header->output_width != params.output_width) {
+    fail(NOPS_ERROR_SHAPE, "packed has ", header->has_w_proj != 0 ? "P" : "H", " = ",
+         header->output_width, ", but y has a width of ", params.output_width);
+  }
+  if (params.has_x && header->has_w_in == 0) {
     fail(NOPS_ERROR_VALUE, "packed was made without w_in, but x needs it");
   }
-  if (params.projects && header->input_width != params.input_width) {
+  if (params.has_x && header->input_width != params.input_width) {
     fail(NOPS_ERROR_SHAPE, "packed has I = ", header->input_width,
          ", but x has I = ", params.input_width);
   }

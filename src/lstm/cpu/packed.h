@@ -6,7 +6,14 @@
 
 namespace nops::cpu {
 
-LstmPanels take_panels(Arena& arena, int64_t cells, int64_t input_width, bool projects);
+struct PanelShape {
+  int64_t cells;
+  int64_t input_width;
+  int64_t output_width;
+  bool has_w_in;
+  bool has_w_proj;
+};
+LstmPanels take_panels(Arena& arena, const PanelShape& shape);
 
 int64_t packed_bytes(const LstmWeights& weights);
 void pack(const KernelTable& kernels, const LstmWeights& weights, Buffer packed);

@@ -35,8 +35,12 @@ Matrix<float> take_matrix(Arena& arena, int64_t rows, int64_t columns) {
 void take_forward(Arena& arena, const LstmParams& p, LstmWork& work) {
   const int64_t visits = ceil_div(kWindowRows, std::max<int64_t>(p.sequences, 1));
   work.window_visits = std::max<int64_t>(1, std::min(visits, p.visits));
-  if (!p.packed.present) work.panels = take_panels(arena, p.cells, p.input_width, p.projects);
-  if (p.projects) {
+  if (!p.packed.present) {
+    work.panels =
+        take_panels(arena, {p.cells, p.input_width, p.output_width, p.has_x, p.has_w_proj});
+  }
+  if (p.has_w_proj) work.cell_outputs = take_matrix(arena, p.sequences, p.cells);
+  if (p.has_x) {
     work.window_gates = arena.take<float>(work.window_visits, p.sequences, 4 * work.padded_cells);
   }
 }
@@ -44,18 +48,23 @@ void take_forward(Arena& arena, const LstmParams& p, LstmWork& work) {
 void take_backward(Arena& arena, const LstmParams& p, int64_t span_blocks, LstmWork& work) {
   work.window_visits = std::clamp<int64_t>(p.visits, 1, p.block_visits);
   work.span_visits = span_blocks * p.block_visits;
-  work.w_transposed = arena.take<float>(4 * p.cells, work.padded_cells);
-  work.d_h = arena.take<float>(p.sequences, work.padded_cells);
+  work.w_transposed = arena.take<float>(4 * p.cells, work.padded_outputs);
+  work.d_h = arena.take<float>(p.sequences, work.padded_outputs);
   if (p.variant != LstmVariant::kLstm2) {
     work.window_cells = arena.take<float>(work.window_visits + 1, p.sequences, work.padded_cells);
   }
   if (p.variant == LstmVariant::kLowmem) {
-    work.panels = take_panels(arena, p.cells, p.input_width, true);
+    work.panels = take_panels(arena, {p.cells, p.input_width, p.output_width, true, false});
     work.window_gates = arena.take<float>(work.window_visits, p.sequences, 4 * work.padded_cells);
   }
   const int64_t rows = std::min(work.span_visits, p.visits) * p.sequences;
   work.d_gates = take_matrix(arena, rows, 4 * p.cells);
-  if (p.d_w.present) work.span_h = take_matrix(arena, rows, p.cells);
+  if (p.d_w.present) work.span_h = take_matrix(arena, rows, p.output_width);
+  if (p.has_w_proj) {
+    work.w_proj_transposed = arena.take<float>(p.output_width, work.padded_cells);
+    work.cell_outputs = take_matrix(arena, rows, p.cells);
+    work.span_d_h = take_matrix(arena, rows, p.output_width);
+  }
   if (p.d_x.present || p.d_w_in.present) work.span_x = take_matrix(arena, rows, p.input_width);
 }
 
@@ -63,6 +72,7 @@ Layout lay_out(Arena& arena, const LstmParams& p, int64_t span_blocks) {
   Layout layout;
   LstmWork& work = layout.work;
   work.padded_cells = round_up(p.cells, kMaxLanes);
+  work.padded_outputs = round_up(p.output_width, kMaxLanes);
   work.rows = {.begin = arena.take<int32_t>(p.visits + 1),
                .sequence = arena.take<int32_t>(p.visits, p.sequences),
                .previous_frame = arena.take<int32_t>(p.visits, p.sequences),
@@ -70,7 +80,7 @@ Layout lay_out(Arena& arena, const LstmParams& p, int64_t span_blocks) {
                .length_rank = arena.take<int32_t>(p.sequences)};
   layout.row_counts = arena.take<int32_t>(p.sequences);
   layout.by_length = arena.take<int32_t>(p.sequences);
-  work.zeros = arena.take<float>(work.padded_cells);
+  work.zeros = arena.take<float>(std::max(work.padded_cells, work.padded_outputs));
   work.cell_state = arena.take<float>(p.sequences, work.padded_cells);
   if (p.backward) {
     take_backward(arena, p, span_blocks, work);
@@ -138,6 +148,7 @@ void attach_saved(const LstmParams& p, uint64_t padding_hash, LstmWork& work) {
            name, "; backward reads ", name, " too, and needs the same");
     };
     require_as_in_forward("y0", found.has_y0, stamp.has_y0);
+    require_as_in_forward("w_proj", found.has_w_proj, stamp.has_w_proj);
     if (found.variant == stamp.variant) require_as_in_forward("b", found.has_bias, stamp.has_bias);
     if (found != stamp) {
       fail(NOPS_ERROR_BUFFER,
@@ -158,6 +169,9 @@ double level2_cache_bytes() {
   return bytes > 0 ? static_cast<double>(bytes) : 1 << 20;
 }
 
+// The multiply-adds of one cell on one frame, without those on x.
+int64_t recurrent_depth(const LstmParams& p) { return (p.has_w_proj ? 5 : 4) * p.output_width; }
+
 // The split with the fewest cycles per frame, by a rough model of one core: it multiplies one
 // vector a cycle, and has to fetch its weights from some cache on every frame.
 LstmSplit choose_split(const LstmParams& p, int64_t rows, int64_t lanes, const Team& team) {
@@ -165,13 +179,13 @@ LstmSplit choose_split(const LstmParams& p, int64_t rows, int64_t lanes, const T
   constexpr double kLevel3BytesPerCycle = 16;
   constexpr double kGateCycles = 100;
   // With fetching the others' h; or with a thread that has to be woken.
-  const double barrier_cycles = team.waiter.spins > 0 ? 1200 : 200000;
+  const double barrier_cycles = (team.waiter.spins > 0 ? 1200 : 200000) * (p.has_w_proj ? 2 : 1);
   const int32_t threads = team.size;
   const int64_t vectors = ceil_div(p.cells, lanes);
   const double fill =
       static_cast<double>(rows) / static_cast<double>(std::max<int64_t>(1, p.visits * p.sequences));
-  const auto depth = static_cast<double>(4 * p.cells);
-  const double projection = p.backward ? 0 : static_cast<double>(4 * p.input_width);
+  const auto depth = static_cast<double>(recurrent_depth(p));
+  const double input_depth = p.backward ? 0 : static_cast<double>(4 * p.input_width);
   LstmSplit best;
   double fewest = INFINITY;
   for (int32_t members = 1; members <= std::min<int64_t>(threads, vectors); ++members) {
@@ -184,7 +198,7 @@ LstmSplit choose_split(const LstmParams& p, int64_t rows, int64_t lanes, const T
                                                                           : kLevel3BytesPerCycle);
     const double multiplying = own_rows * own_vectors * depth;
     const double cycles = std::max(fetching, multiplying) + std::min(fetching, multiplying) / 4 +
-                          own_rows * own_vectors * (projection + kGateCycles) +
+                          own_rows * own_vectors * (input_depth + kGateCycles) +
                           (members > 1 ? barrier_cycles : 0);
     if (cycles < fewest) {
       fewest = cycles;
@@ -210,24 +224,27 @@ void check_lstm(const LstmParams& params, Buffer scratch, const KernelTable& ker
   attach_saved(params, index_rows(params, layout), layout.work);
 }
 
-void run_lstm(const LstmParams& params, Buffer scratch, const KernelTable& kernels,
-              const Blas& blas, int32_t threads) {
+void run_lstm(LstmParams params, Buffer scratch, const KernelTable& kernels, const Blas& blas,
+              int32_t threads) {
   int64_t span_blocks = preferred_span_blocks(params);
   while (span_blocks > 1 && scratch_bytes(params, span_blocks) > scratch.bytes) --span_blocks;
   Arena arena(kCacheLineBytes, scratch.data);
   Layout layout = lay_out(arena, params, span_blocks);
   LstmWork& work = layout.work;
-  if (params.packed.present) work.panels = packed_panels(kernels, params);
+  if (params.packed.present) {
+    work.panels = packed_panels(kernels, params);
+    params.has_w_proj = work.panels.w_proj != nullptr;
+  }
   const uint64_t padding_hash = index_rows(params, layout);
   if (params.training) attach_saved(params, padding_hash, work);
-  std::fill_n(work.zeros, work.padded_cells, 0.0F);
+  std::fill_n(work.zeros, std::max(work.padded_cells, work.padded_outputs), 0.0F);
   work.multiply = blas.multiply;
 
   // In multiply-adds. Fetching or packing the weights counts as two more rows.
   constexpr double kWorkPerThread = 1 << 16;
   const int64_t rows = work.rows.begin[params.visits];
   const double total = static_cast<double>((rows + 2) * params.cells) *
-                       static_cast<double>(4 * (params.cells + params.input_width) + 100);
+                       static_cast<double>(recurrent_depth(params) + 4 * params.input_width + 100);
   run_team(threads_for(total, kWorkPerThread, threads), [&](const Team& team) {
     const LstmSplit split = choose_split(params, rows, kernels.lanes, team);
     (params.backward ? kernels.lstm_backward : kernels.lstm_forward)(params, work, split, team);

@@ -9,7 +9,7 @@ namespace nops::cpu {
 ScratchSizes lstm_scratch_sizes(const LstmParams& params);
 // Throws what run_lstm would for `packed` and `saved`. It writes only to scratch.
 void check_lstm(const LstmParams& params, Buffer scratch, const KernelTable& kernels);
-void run_lstm(const LstmParams& params, Buffer scratch, const KernelTable& kernels,
-              const Blas& blas, int32_t threads);
+void run_lstm(LstmParams params, Buffer scratch, const KernelTable& kernels, const Blas& blas,
+              int32_t threads);
 
 }  // namespace nops::cpu

@@ -64,7 +64,7 @@ int64_t per_frame_cycles(const LstmKernels& kernels) {
 
 std::optional<PersistentPlan> plan_persistent(const LstmKernels& kernels, int64_t exchange_bytes) {
   const LstmParams& p = kernels.params();
-  if (p.sequences == 0) return std::nullopt;
+  if (p.sequences == 0 || p.has_w_proj) return std::nullopt;
   std::optional<PersistentPlan> best;
   for (const int rows : kPersistentRows) {
     // A thread finishes at most one cell of a pass.

@@ -1,6 +1,6 @@
-// A call runs span by span. The projection and the gradients of x and the weights are one large
+// A call runs span by span. x w_in and the gradients of x and the weights are one large
 // matrix product per span, and the recurrence runs between them, per frame or persistently. Two
-// directions share every launch but those large products.
+// directions share every launch but those large products and the ones with w_proj.
 //
 // After its header, `saved` holds the gates (V, B, 4H) unless the variant is lowmem; then c before
 // each visit (V, B, H) for lstm2, or before each block for the others. Both paths write the same.
@@ -25,9 +25,9 @@ bool saves_cells(const LstmParams& p) { return p.training && p.variant == LstmVa
 
 bool can_share_launches(LstmCalls calls) {
   const auto work = [](const LstmParams& p) {
-    return std::tuple(p.frames, p.sequences, p.cells, p.input_width, p.visits, p.variant,
-                      p.training, p.projects, p.d_w.present, p.d_w_in.present, p.d_b.present,
-                      p.d_x.present);
+    return std::tuple(p.frames, p.sequences, p.cells, p.input_width, p.output_width, p.has_w_proj,
+                      p.visits, p.variant, p.training, p.has_x, p.d_w.present, p.d_w_in.present,
+                      p.d_b.present, p.d_x.present);
   };
   return work(calls.front()) == work(calls.back());
 }
@@ -49,26 +49,29 @@ Scratch lay_out(LstmCalls calls, int64_t span_blocks, Arena& arena) {
   span.c = arena.take<float>(p.sequences, p.cells);
   // cuBLAS keeps the parts of a split sum here, each as large as the result: a frame's gates, or
   // the weights' gradient.
-  const int64_t result_rows = std::max(16 * p.sequences, p.backward ? p.cells + p.input_width : 0);
+  const int64_t result_rows =
+      std::max(16 * p.sequences, p.backward ? p.output_width + p.input_width : 0);
   scratch.workspace_bytes =
       std::clamp(checked_product(16, p.cells, std::min(result_rows, kMostWorkspaceBytes)),
                  kLeastWorkspaceBytes, kMostWorkspaceBytes);
   scratch.workspace = arena.take<char>(scratch.workspace_bytes);
   span.exchange = reinterpret_cast<float*>(scratch.workspace);  // cuBLAS is idle meanwhile
   if (calls.size() > 1) {
-    float* w = arena.take<float>(4, p.cells, p.cells);
+    float* w = arena.take<float>(4, p.cells, p.output_width);
     span.w = p.w.column_stride == 1 ? Matrix<float>{w, 4 * p.cells, 1, true}
-                                    : Matrix<float>{w, 1, p.cells, true};
+                                    : Matrix<float>{w, 1, p.output_width, true};
   }
-  if (p.projects) span.x_rows = arena.take<float>(rows, p.input_width);
+  if (p.has_x) span.x_rows = arena.take<float>(rows, p.input_width);
   if (p.backward) {
     span.gates = span.d_gates = arena.take<float>(rows, 4, p.cells);
     if (!saves_cells(p)) span.cells = arena.take<float>(rows, p.cells);
-    if (p.d_w.present || is_lowmem(p)) span.h_rows = arena.take<float>(rows, p.cells);
+    if (p.d_w.present || is_lowmem(p)) span.h_rows = arena.take<float>(rows, p.output_width);
+    if (p.has_w_proj) span.d_h_rows = arena.take<float>(rows, p.output_width);
   } else {
     span.recurrent = arena.take<float>(p.sequences, 4, p.cells);
-    if (p.projects && !saves_gates(p)) span.gates = arena.take<float>(rows, 4, p.cells);
+    if (p.has_x && !saves_gates(p)) span.gates = arena.take<float>(rows, 4, p.cells);
   }
+  if (p.has_w_proj) span.cell_outputs = arena.take<float>(p.backward ? rows : p.sequences, p.cells);
   return scratch;
 }
 
@@ -140,7 +143,7 @@ class Call {
   void forward() {
     for (int64_t index = 0; index < spans_; ++index) {
       open_span(index);
-      if (p_.projects) project();
+      if (p_.has_x) project_x();
       recur_forward();
     }
   }
@@ -148,7 +151,8 @@ class Call {
   void backward() {
     for (const auto& [p, span] : each()) {
       if (spans_ > 0) break;
-      kernels_.zero(p.d_w, p.cells, width_);
+      kernels_.zero(p.d_w, p.output_width, width_);
+      kernels_.zero(p.d_w_proj, p.cells, p.output_width);
       kernels_.zero(p.d_w_in, p.input_width, width_);
       kernels_.zero({p.d_b.data, 0, 1, p.d_b.present}, 1, width_);
     }
@@ -185,7 +189,9 @@ class Call {
                 int64_t k, bool accumulate, Batch batch = {1, 0}) {
     if (!c.present || m == 0 || n == 0) return;
     if (k > 0) return cublas_.multiply(c, a, b, m, n, k, accumulate, batch);
-    if (!accumulate) kernels_.zero(c, m, n);
+    for (int i = 0; i < batch.count && !accumulate; ++i) {
+      kernels_.zero({c.data + i * batch.stride, c.row_stride, c.column_stride, true}, m, n);
+    }
   }
 
   // The first direction's. In a batch it is the copy in scratch.
@@ -195,7 +201,7 @@ class Call {
                         : p_.w;
   }
 
-  void project() {
+  void project_x() {
     kernels_.gather_x();
     for (const auto& [p, span] : each()) {
       multiply(output(span.gates, width_), input(span.x_rows, p.input_width), p.w_in,
@@ -208,8 +214,27 @@ class Call {
     const LstmSpan& span = all_.each[0].span;
     for (int32_t v = 0; v < span.visits; ++v) {
       multiply(output(span.recurrent, width_), input(h_before(p_, span, v), h_pitch(p_)),
-               recurrent_weights(), p_.sequences, width_, p_.cells, false, batch_);
+               recurrent_weights(), p_.sequences, width_, p_.output_width, false, batch_);
       kernels_.forward_visit(v);
+      if (p_.has_w_proj) project_outputs(v);
+    }
+  }
+
+  void project_outputs(int32_t v) {
+    for (const auto& [p, span] : each()) {
+      multiply(output(h_before(p, span, v + 1), h_pitch(p)), input(span.cell_outputs, p.cells),
+               p.w_proj, p.sequences, p.output_width, p.cells, false);
+    }
+    kernels_.output_h(v);
+  }
+
+  void project_back(int32_t v) {
+    kernels_.take_d_h(v);
+    const int64_t row = v * p_.sequences;
+    for (const auto& [p, span] : each()) {
+      multiply(output(span.cell_outputs + row * p.cells, p.cells),
+               input(span.d_h_rows + row * p.output_width, p.output_width), p.w_proj.transposed(),
+               p.sequences, p.cells, p.output_width, false);
     }
   }
 
@@ -217,10 +242,10 @@ class Call {
   void restore() {
     if (all_.each[0].span.h_rows != nullptr) kernels_.gather_h();
     if (is_lowmem(p_)) {
-      project();
+      project_x();
       for (const auto& [p, span] : each()) {
-        multiply(output(span.gates, width_), input(span.h_rows, p.cells), p.w, kernels_.rows(),
-                 width_, p.cells, true);
+        multiply(output(span.gates, width_), input(span.h_rows, p.output_width), p.w,
+                 kernels_.rows(), width_, p.output_width, true);
       }
     } else if (p_.d_w_in.present) {
       kernels_.gather_x();
@@ -232,9 +257,11 @@ class Call {
     if (plan_) return kernels_.run_persistent(*plan_);
     const LstmSpan& span = all_.each[0].span;
     for (int32_t v = span.visits - 1; v >= 0; --v) {
+      if (p_.has_w_proj) project_back(v);
       kernels_.backward_visit(v);
       multiply(output(span.h, h_pitch(p_)), input(span.d_gates + v * p_.sequences * width_, width_),
-               recurrent_weights().transposed(), p_.sequences, p_.cells, width_, true, batch_);
+               recurrent_weights().transposed(), p_.sequences, p_.output_width, width_, true,
+               batch_);
     }
   }
 
@@ -242,8 +269,10 @@ class Call {
     const int64_t rows = kernels_.rows();
     for (const auto& [p, span] : each()) {
       const Matrix<const float> d_gates = input(span.d_gates, width_);
-      multiply(p.d_w, input(span.h_rows, p.cells).transposed(), d_gates, p.cells, width_, rows,
-               accumulate);
+      multiply(p.d_w, input(span.h_rows, p.output_width).transposed(), d_gates, p.output_width,
+               width_, rows, accumulate);
+      multiply(p.d_w_proj, input(span.cell_outputs, p.cells).transposed(),
+               input(span.d_h_rows, p.output_width), p.cells, p.output_width, rows, accumulate);
       multiply(p.d_w_in, input(span.x_rows, p.input_width).transposed(), d_gates, p.input_width,
                width_, rows, accumulate);
       if (!p.d_x.present) continue;
