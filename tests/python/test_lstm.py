@@ -14,7 +14,7 @@ import nativeops
 from support import lstm_inputs, normal
 
 OUTPUTS = ("y", "y_final", "c_final")
-FORMS = ["generic", "lstm2", "projected", "packed", "packed projected", "lowmem"]
+FORMS = ["generic", "lstm2", "lstm2 on x", "packed", "packed on x", "lowmem"]
 
 
 def reference(inputs, real, visited, gate_order, incoming):
@@ -22,13 +22,13 @@ def reference(inputs, real, visited, gate_order, incoming):
     v = {k: torch.tensor(a, dtype=torch.float64, requires_grad=True) for k, a in inputs.items()}
     z = v["z"] if "z" in v else v["x"] @ v["w_in"] + v["b"]
     h, c = v["y0"], v["c0"]
-    cells = h.shape[1]
+    cells = c.shape[1]
     order = torch.arange(4 * cells).view(4, cells)[[gate_order.index(g) for g in "ifgo"]].ravel()
+    reorder = torch.eye(4 * cells).double()[order]
     rows = [torch.zeros_like(h)] * len(z)
     for t in visited:
-        new_h, new_c = torch.lstm_cell(
-            z[t], (h, c), torch.eye(4 * cells).double()[order], v["w"].T[order]
-        )
+        new_h, new_c = torch.lstm_cell(z[t] + h @ v["w"], (0 * c, c), reorder, reorder[:, :cells])
+        new_h = new_h @ v["w_proj"] if "w_proj" in v else new_h
         keep = torch.tensor(real[t, :, None])
         rows[t], h, c = new_h * keep, torch.where(keep, new_h, h), torch.where(keep, new_c, c)
     outputs = (torch.stack(rows) if rows else h.new_zeros(0, *h.shape), h, c)
@@ -40,16 +40,17 @@ def reference(inputs, real, visited, gate_order, incoming):
 
 def call(form, inputs, gate_order, **options):
     data, w = inputs["x" if "x" in inputs else "z"], inputs["w"]
-    projection = {name: inputs[name] for name in ("w_in", "b") if name in inputs}
+    weights = {name: inputs[name] for name in ("w_in", "b", "w_proj") if name in inputs}
     options |= {"y0": inputs["y0"], "c0": inputs["c0"]}
     if form.startswith("packed"):
-        packed = nativeops.pack_lstm_weights(w, **projection, gate_order=gate_order)
+        packed = nativeops.pack_lstm_weights(w, **weights, gate_order=gate_order)
         return nativeops.lstm2(data, packed, **options)
     options["gate_order"] = gate_order
     if form == "lowmem":
-        return nativeops.lstm_lowmem(data, np.vstack([inputs["w_in"], w]), inputs["b"], **options)
+        stacked = np.vstack([weights.pop("w_in"), w])
+        return nativeops.lstm_lowmem(data, stacked, **weights, **options)
     function = nativeops.lstm_generic if form == "generic" else nativeops.lstm2
-    return function(data, w, **projection, **options)
+    return function(data, w, **weights, **options)
 
 
 def assert_close(actual, expected, name):
@@ -65,13 +66,17 @@ def test_against_pytorch(form, data, seed, frames):
     batch, cells, width = (
         data.draw(st.integers(low, top)) for low, top in ((0, 9), (1, 35), (1, 9))
     )
-    z, w = lstm_inputs(rng, frames, batch, cells)
-    inputs = {"w": w, "y0": normal(rng, batch, cells), "c0": normal(rng, batch, cells)}
-    if "projected" in form or form == "lowmem":
+    proj_size = data.draw(st.none() | st.integers(1, 35), label="proj_size")
+    h_width = proj_size or cells
+    inputs = {"y0": normal(rng, batch, h_width), "c0": normal(rng, batch, cells)}
+    inputs["w"] = normal(rng, h_width, 4 * cells, scale=h_width**-0.5)
+    if proj_size:
+        inputs["w_proj"] = normal(rng, cells, proj_size, scale=cells**-0.5)
+    if "on x" in form or form == "lowmem":
         inputs["x"], inputs["b"] = normal(rng, frames, batch, width), normal(rng, 4 * cells)
         inputs["w_in"] = normal(rng, width, 4 * cells, scale=width**-0.5)
     else:
-        inputs["z"] = z
+        inputs["z"] = normal(rng, frames, batch, 4 * cells)
     lengths = rng.integers(0, frames + 1, batch)
     padding, real = data.draw(
         st.sampled_from(
@@ -86,7 +91,8 @@ def test_against_pytorch(form, data, seed, frames):
     step = data.draw(st.sampled_from([1, -1, 2, -3]))
     gate_order = data.draw(st.sampled_from(["gifo", "ifgo"]))
     visited = range(start, frames, step) if step > 0 else range(frames - 1 - start, -1, step)
-    incoming = [normal(rng, *shape) for shape in ((frames, batch, cells), *[(batch, cells)] * 2)]
+    shapes = ((frames, batch, h_width), (batch, h_width), (batch, cells))
+    incoming = [normal(rng, *shape) for shape in shapes]
     expected = reference(inputs, real, visited, gate_order, incoming)
 
     inputs["x" if "x" in inputs else "z"][~real] = incoming[0][~real] = np.nan
@@ -107,6 +113,38 @@ def test_against_pytorch(form, data, seed, frames):
             assert_close(getattr(source, name), truth, name)
 
 
+def test_the_projection_is_pytorchs(rng):
+    peer = torch.nn.LSTM(4, 7, proj_size=3, bias=False).double()
+    x, d_y = normal(rng, 6, 2, 4), normal(rng, 6, 2, 3)
+    y = peer(torch.tensor(x).double())[0]
+    y.backward(torch.tensor(d_y).double())
+    weights = dict(zip(("w_in", "w", "w_proj"), peer.parameters(), strict=True))
+    arrays = {name: each.detach().numpy().T for name, each in weights.items()}
+    result = nativeops.lstm2(x, **arrays, gate_order="ifgo")
+    assert_close(result.y, y.detach().numpy(), "y")
+    for name, each in weights.items():
+        assert_close(getattr(result.backward(d_y), f"d_{name}"), each.grad.numpy().T, name)
+
+
+def test_only_a_projection_needs_the_second_pickle_format(rng):
+    z, w = lstm_inputs(rng)
+    packed = nativeops.pack_lstm_weights(w[:2], w_proj=normal(rng, 5, 2))
+    assert packed.cells == 5
+    assert packed.__getstate__()["version"] == 2
+    assert nativeops.pack_lstm_weights(w).__getstate__()["version"] == 1
+    copy = pickle.loads(pickle.dumps(packed))
+    np.testing.assert_array_equal(nativeops.lstm2(z, copy).y, nativeops.lstm2(z, packed).y)
+
+
+def test_gradients_from_before_the_projection():
+    assert nativeops.LstmGradients(*range(7)).d_w_proj is None
+    old = nativeops.LstmGradients(*range(7))
+    del old.d_w_proj  # as in an older release's pickle
+    old = pickle.loads(pickle.dumps(old))
+    assert (old.d_c0, old.d_w_proj) == (6, None)
+    assert pickle.loads(pickle.dumps(nativeops.LstmGradients(*range(8)))).d_w_proj == 7
+
+
 def test_backward_repeats_and_does_not_need_z(rng):
     z, w = lstm_inputs(rng)
     result, alive = nativeops.lstm2(z, w), weakref.ref(z)
@@ -117,7 +155,7 @@ def test_backward_repeats_and_does_not_need_z(rng):
     assert alive() is None
     assert not result.backward().d_w.any()
     np.testing.assert_array_equal(result.backward(d_y).d_z, first.d_z)
-    assert (first.d_x, first.d_w_in, first.d_b) == (None, None, None)
+    assert (first.d_x, first.d_w_in, first.d_b, first.d_w_proj) == (None,) * 4
 
 
 def test_y_cannot_be_changed_under_backward(rng):
@@ -164,3 +202,5 @@ def test_packed_weights_refuse_a_contradiction(rng):
         nativeops.lstm2(z, packed, gate_order="gifo")
     with pytest.raises(ValueError, match="w_in and b"):
         nativeops.lstm2(z, packed, b=w[0])
+    with pytest.raises(ValueError, match="give w_proj to pack"):
+        nativeops.lstm2(z, packed, w_proj=w[:, :5])

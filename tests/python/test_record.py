@@ -64,9 +64,11 @@ def test_packed_lowmem_and_transposed_calls(tmp_path, rng):
             nativeops.lstm2(x, nativeops.pack_lstm_weights(w, w_in=w_in, b=b)),
             nativeops.lstm2(x[::-1], w, w_in=w_in, y0=np.broadcast_to(b[:33], (4, 33))),
             nativeops.lstm_lowmem(x, np.vstack([w_in, w]), b),
+            nativeops.lstm_generic(x, w[:7], w_proj=w[:, :7]),
+            nativeops.lstm2(x, nativeops.pack_lstm_weights(w[:7], w_in=w_in, w_proj=w[:, :7])),
         ):
             result.backward(result.y)
-    assert outcomes(tmp_path) == ["agrees"] * 6
+    assert outcomes(tmp_path) == ["agrees"] * 10
 
 
 def test_backward_replays_from_the_forward_calls_own_input(tmp_path, rng):

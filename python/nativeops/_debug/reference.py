@@ -18,6 +18,7 @@ def lstm(given: dict[str, Array], step: int) -> dict[str, Array]:
     """The outputs and gradients of a masked LSTM with an input projection, gates in gifo order."""
     v = {name: array.astype(np.float64) for name, array in given.items()}
     z = v["x"] @ v["w_in"] + v["b"]
+    w_proj = v.get("w_proj", np.eye(v["c0"].shape[1]))
     h, c, y = v["y0"], v["c0"], np.zeros_like(v["d_y"])
     tape = []
     for t in range(len(z))[::step]:
@@ -26,12 +27,15 @@ def lstm(given: dict[str, Array], step: int) -> dict[str, Array]:
         g, i, f, o = np.tanh(g), _sigmoid(i), _sigmoid(f), _sigmoid(o)
         new_c = f * c + i * g
         tape.append((t, real, h, c, g, i, f, o, np.tanh(new_c)))
-        y[t] = real * o * np.tanh(new_c)
+        y[t] = real * o * np.tanh(new_c) @ w_proj
         h, c = np.where(real, y[t], h), np.where(real, new_c, c)
 
     d_h, d_c, d_z, d_w = v["d_y_final"], v["d_c_final"], np.zeros_like(z), np.zeros_like(v["w"])
+    d_w_proj = np.zeros_like(w_proj)
     for t, real, old_h, old_c, g, i, f, o, squashed in reversed(tape):
-        d_out = d_h + v["d_y"][t]
+        d_new_h = d_h + v["d_y"][t]
+        d_w_proj += (real * o * squashed).T @ d_new_h
+        d_out = d_new_h @ w_proj.T
         d_cell = d_c + d_out * o * (1 - squashed**2)
         d_gates = (
             d_cell * i * (1 - g**2),
@@ -52,6 +56,7 @@ def lstm(given: dict[str, Array], step: int) -> dict[str, Array]:
         "d_w_in": np.einsum("tbi,tbg->ig", v["x"], d_z),
         "d_b": d_z.sum((0, 1)),
         "d_w": d_w,
+        "d_w_proj": d_w_proj,
         "d_y0": d_h,
         "d_c0": d_c,
     }

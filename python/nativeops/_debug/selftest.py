@@ -19,7 +19,7 @@ from nativeops._debug.manifest import FSA_FIELDS
 from nativeops._debug.replay import difference, evaluate
 from nativeops._ops.builders import batch_fsas, ctc_fsa, hmm_fsa, staircase_fsa
 from nativeops._ops.fsa import Fsa
-from nativeops._ops.packed import pack
+from nativeops._ops.packed import WEIGHTS, pack
 
 TOLERANCE = 2e-5  # the automata's stated 1e-5, and as much for float32 sums of gradients
 _FWDBWD_FACTOR = 10  # its stated bound is ten times the others'
@@ -55,37 +55,42 @@ def _pick(arrays: dict[str, Array], names: str) -> dict[str, Array]:
     return {name: arrays[name] for name in names.split()}
 
 
-def _lstm_cases(rng: np.random.Generator) -> Iterator[Case]:
+def _lstm_cases(rng: np.random.Generator, proj_size: int = 0) -> Iterator[Case]:
     frames, batch, width, cells = 70, 5, 7, 37  # over one block of frames; no whole vectors
+    h_width, suffix = (proj_size, " with w_proj") if proj_size else (cells, "")
 
     def normal(*shape: int, scale: float = 1.0) -> Array:
         return (scale * rng.standard_normal(shape)).astype(np.float32)
 
-    given = {name: normal(batch, cells) for name in ("y0", "c0", "d_y_final", "d_c_final")}
+    states = {"y0": h_width, "c0": cells, "d_y_final": h_width, "d_c_final": cells}
+    given = {name: normal(batch, extent) for name, extent in states.items()}
     given |= {
         "x": normal(frames, batch, width),
         "w_in": normal(width, 4 * cells, scale=width**-0.5),
         "b": normal(4 * cells),
-        "w": normal(cells, 4 * cells, scale=cells**-0.5),
+        "w": normal(h_width, 4 * cells, scale=h_width**-0.5),
         "mask": (rng.random((frames, batch)) < 0.8).astype(np.uint8),
-        "d_y": normal(frames, batch, cells, scale=0.1),
+        "d_y": normal(frames, batch, h_width, scale=0.1),
     }
+    weights, d_weights = ("w w_proj", "d_w d_w_proj") if proj_size else ("w", "d_w")
+    if proj_size:
+        given["w_proj"] = normal(cells, proj_size, scale=cells**-0.5)
     variants = ENTRIES["lstm_forward"].inputs["variant"].choices
     for variant, step in (("lstm2", 1), ("generic", -1), ("lowmem", -1)):
         truth = reference.lstm(given, step)
         known = given | {name: truth[name].astype(np.float32) for name in ("z", "y")}
         data, d_data = ("z", "d_z") if variant == "generic" else ("x w_in b", "d_x d_w_in d_b")
-        inputs = _pick(known, f"{data} w y0 c0 mask")
+        inputs = _pick(known, f"{data} {weights} y0 c0 mask")
         options = {"variant": variants[variant], "step": step, "training": 1}
         outputs = _pick(truth, "y y_final c_final")
-        yield Case(f"{variant} forward", "lstm_forward", inputs, options, outputs)
+        yield Case(f"{variant} forward{suffix}", "lstm_forward", inputs, options, outputs)
         if variant == "lstm2":
             inference = options | {"training": 0}
-            yield Case("lstm2 inference", "lstm_forward", inputs, inference, outputs)
-            yield Case("lstm2 packed", "lstm_forward", inputs, inference, outputs)
+            yield Case(f"lstm2 inference{suffix}", "lstm_forward", inputs, inference, outputs)
+            yield Case(f"lstm2 packed{suffix}", "lstm_forward", inputs, inference, outputs)
         inputs = inputs | _pick(known, "y d_y d_y_final d_c_final")
-        gradients = _pick(truth, f"{d_data} d_w d_y0 d_c0")
-        yield Case(f"{variant} backward", "lstm_backward", inputs, options, gradients)
+        gradients = _pick(truth, f"{d_data} {d_weights} d_y0 d_c0")
+        yield Case(f"{variant} backward{suffix}", "lstm_backward", inputs, options, gradients)
 
 
 def _graph(rng: np.random.Generator, labels: int) -> Fsa:
@@ -212,8 +217,8 @@ def _check(backend: str, place: Place, case: Case) -> Check:
     }
     inputs = dict(case.inputs)
     try:
-        if case.name == "lstm2 packed":
-            inputs["packed"] = pack(place, {k: inputs.pop(k) for k in ("w", "w_in", "b")}, "gifo")
+        if "packed" in case.name:
+            inputs["packed"] = pack(place, {k: inputs.pop(k, None) for k in WEIGHTS}, "gifo")
         outputs, _ = evaluate(case.operation, place, inputs, blanks, case.options)
     except (ValueError, TypeError, RuntimeError, MemoryError) as error:
         return Check(backend, case.name, math.inf, str(error))
@@ -234,7 +239,7 @@ def _check_gpu(device: int, cases: list[Case]) -> Iterator[Check]:
     yield from (_check(backend, place, case) for case in cases)
     place.lstm_path = lib.NOPS_LSTM_PATH_PERSISTENT
     for case in cases:
-        if case.operation.startswith("lstm"):
+        if case.operation.startswith("lstm") and "w_proj" not in case.inputs:
             yield _check(backend, place, replace(case, name=f"{case.name}, persistent"))
 
 
@@ -242,10 +247,10 @@ def selftest() -> Iterator[Check]:
     """Runs every case on every SIMD path of the CPU, and on every GPU."""
     rng = np.random.default_rng(0)
     cases = [*_lstm_cases(rng), *_automaton_cases(rng), *_alignment_cases(rng)]
-    cases += _transducer_cases(rng)
+    cases += [*_transducer_cases(rng), *_lstm_cases(rng, proj_size=19)]
     for name, code in simd_paths().items():
         place = Place()
         place.simd = code
         yield from (_check(f"cpu {name}", place, case) for case in cases)
     for device in range(gpu_count()[0]):
-        yield from _check_gpu(device, [case for case in cases if case.name != "lstm2 packed"])
+        yield from _check_gpu(device, [case for case in cases if "packed" not in case.name])

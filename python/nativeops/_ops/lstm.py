@@ -32,6 +32,11 @@ class LstmGradients:
     d_b: Array | None
     d_y0: Array
     d_c0: Array
+    d_w_proj: Array | None = None
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        for name, value in ({"d_w_proj": None} | state[1]).items():  # older pickles lack it
+            setattr(self, name, value)
 
 
 @dataclass(eq=False, slots=True)
@@ -46,11 +51,11 @@ class _Tape:
 
 @dataclass(eq=False, slots=True)
 class LstmResult:
-    """The outputs of an LSTM call.
+    """The outputs of an LSTM call. P is H unless the call has `w_proj`.
 
     Attributes:
-        y: (T, B, H), 0 on skipped frames. Read-only in training, since backward reads it.
-        y_final: (B, H), h after each sequence's last visited frame.
+        y: (T, B, P), 0 on skipped frames. Read-only in training, since backward reads it.
+        y_final: (B, P), h after each sequence's last visited frame.
         c_final: (B, H), likewise.
         saved_bytes: what the call keeps for backward, beside its inputs and `y`.
     """
@@ -105,7 +110,8 @@ def _forward(
         tensors["x"] = tensors.pop("z")
     elif "z" not in tensors and "x" not in tensors:
         raise TypeError("z must be an array, got None")
-    out = outputs_for(_FORWARD, HOST, ("y", "y_final", "c_final"), tensors | weights)
+    # Without c0, so that a wrong one is not taken for H.
+    out = outputs_for(_FORWARD, HOST, ("y", "y_final", "c_final"), tensors | weights | {"c0": None})
     tensors |= out | (weights if packed is None else {"packed": packed._buffer})
     run(_FORWARD, HOST, tensors, options, sources=None if packed is None else weights)
     if not options["training"]:
@@ -134,6 +140,7 @@ def lstm2(
     *,
     w_in: ArrayLike | None = None,
     b: ArrayLike | None = None,
+    w_proj: ArrayLike | None = None,
     y0: ArrayLike | None = None,
     c0: ArrayLike | None = None,
     mask: ArrayLike | None = None,
@@ -147,10 +154,11 @@ def lstm2(
 
     Args:
         z: (T, B, 4H), the projected input; with `w_in`, the input x (T, B, I) itself.
-        w: (H, 4H) recurrent weights, or the result of `pack_lstm_weights`.
+        w: (P, 4H) recurrent weights, or the result of `pack_lstm_weights`.
         w_in: (I, 4H), the input projection.
         b: (4H), its bias.
-        y0: (B, H), the first h; zero when absent.
+        w_proj: (H, P), which makes h = (o tanh(c)) w_proj. Without it, P is H.
+        y0: (B, P), the first h; zero when absent.
         c0: (B, H), the first c; zero when absent.
         mask: (T, B), non-zero on real frames. The state carries over the others.
         lengths: (B), in place of `mask`.
@@ -163,6 +171,8 @@ def lstm2(
         return _forward("lstm2", locals())
     if w_in is not None or b is not None:
         raise ValueError("with packed weights, give w_in and b to pack_lstm_weights instead")
+    if w_proj is not None:
+        raise ValueError("with packed weights, give w_proj to pack_lstm_weights instead")
     if gate_order is not _GIFO and gate_order != w.gate_order:
         raise ValueError(f"gate_order is {gate_order!r}, but w was packed as {w.gate_order!r}")
     return _forward("lstm2", locals() | {"w": None, "gate_order": w.gate_order}, w)
@@ -172,6 +182,7 @@ def lstm_generic(
     z: ArrayLike,
     w: ArrayLike,
     *,
+    w_proj: ArrayLike | None = None,
     y0: ArrayLike | None = None,
     c0: ArrayLike | None = None,
     mask: ArrayLike | None = None,
@@ -190,6 +201,7 @@ def lstm_lowmem(
     w: ArrayLike,
     b: ArrayLike | None,
     *,
+    w_proj: ArrayLike | None = None,
     y0: ArrayLike | None = None,
     c0: ArrayLike | None = None,
     mask: ArrayLike | None = None,
@@ -202,10 +214,15 @@ def lstm_lowmem(
     """`lstm2` with its input projection, saving nothing per frame: backward recomputes the gates.
 
     `x` is (T, B, I), `b` is (4H), and `w` (I+H, 4H) holds the input projection above the
-    recurrent weights. Its gradient `d_w` is stacked alike.
+    recurrent weights. Its gradient `d_w` is stacked alike. With `w_proj`, `w` is (I+P, 4H).
     """
     x, w = HOST.convert(_FORWARD.inputs["x"], x), HOST.convert(_FORWARD.inputs["w"], w)
     width = x.shape[-1]
-    if w.shape[1] != 4 * (len(w) - width):
+    if w_proj is not None:
+        w_proj = HOST.convert(_FORWARD.inputs["w_proj"], w_proj)
+        cells, outputs = w_proj.shape
+        if w.shape != (expected := (width + outputs, 4 * cells)):
+            raise ValueError(f"w has shape {w.shape}, expected (I+P, 4H) = {expected}")
+    elif w.shape[1] != 4 * (len(w) - width):
         raise ValueError(f"w has shape {w.shape}, expected (I+H, 4H) with I = {width}")
     return _forward("lowmem", locals() | {"w_in": w[:width], "w": w[width:]})

@@ -23,7 +23,7 @@ def convert_weights(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def pack(place: Place, weights: Mapping[str, Any], gate_order: str) -> Any:
-    """The `packed` buffer for w, w_in and b, as an array of a place on the CPU."""
+    """The `packed` buffer for the weights, as an array of a place on the CPU."""
     tensors, options = arguments_for(PACK, place, {**weights, "gate_order": gate_order})
     execute(PACK, place, tensors, options)
     return tensors["packed"]
@@ -38,11 +38,12 @@ class PackedLstmWeights:
         *,
         w_in: ArrayLike | None = None,
         b: ArrayLike | None = None,
+        w_proj: ArrayLike | None = None,
         gate_order: str = "gifo",
     ) -> None:
         self._gate_order = gate_order
         # Backward, pickles and recordings need the plain weights.
-        weights = convert_weights({"w": w, "w_in": w_in, "b": b})
+        weights = convert_weights({"w": w, "w_in": w_in, "b": b, "w_proj": w_proj})
         self._weights = {name: array.copy("K") for name, array in weights.items()}
         self._buffer = pack(HOST, self._weights, gate_order)
 
@@ -54,7 +55,7 @@ class PackedLstmWeights:
     @property
     def cells(self) -> int:
         """H."""
-        return int(self._weights["w"].shape[0])
+        return int(self._weights["w"].shape[1]) // 4
 
     @property
     def inputs(self) -> int | None:
@@ -62,15 +63,17 @@ class PackedLstmWeights:
         return len(self._weights["w_in"]) if "w_in" in self._weights else None
 
     def __getstate__(self) -> dict[str, Any]:
-        return pickling.state_of(self._weights) | {"gate_order": self._gate_order}
+        version = 2 if "w_proj" in self._weights else 1
+        return pickling.state_of(self._weights, version) | {"gate_order": self._gate_order}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        arrays = pickling.arrays_of("PackedLstmWeights", state)
+        arrays = pickling.arrays_of("PackedLstmWeights", state, newest=2)
         PackedLstmWeights.__init__(self, gate_order=state["gate_order"], **arrays)
 
     def __repr__(self) -> str:
+        projection = f" proj_size={len(self._weights['w'])}" if "w_proj" in self._weights else ""
         return (
-            f"<PackedLstmWeights cells={self.cells} inputs={self.inputs} "
+            f"<PackedLstmWeights cells={self.cells} inputs={self.inputs}{projection} "
             f"gate_order={self._gate_order!r}>"
         )
 
@@ -83,11 +86,12 @@ def pack_lstm_weights(
     *,
     w_in: ArrayLike | None = None,
     b: ArrayLike | None = None,
+    w_proj: ArrayLike | None = None,
     gate_order: str = "gifo",
 ) -> PackedLstmWeights:
     """Packs weights once, for streaming and for decoders that go frame by frame.
 
-    Pass the result to `lstm2` as `w`. It stands in for `w`, `w_in`, `b` and `gate_order`, in
-    training too.
+    Pass the result to `lstm2` as `w`. It stands in for `w`, `w_in`, `b`, `w_proj` and
+    `gate_order`, in training too.
     """
-    return PackedLstmWeights(w, w_in=w_in, b=b, gate_order=gate_order)
+    return PackedLstmWeights(w, w_in=w_in, b=b, w_proj=w_proj, gate_order=gate_order)
