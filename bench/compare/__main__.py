@@ -62,8 +62,8 @@ def _positive(text: str) -> int:
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="./run compare",
-        description="Times this library beside the frameworks' own functions and RETURNN, and checks "
-        "that their results agree. Wants a quiet machine.",
+        description="Times this library beside the frameworks' own functions and RETURNN, and "
+        "checks that their results agree. Wants a quiet machine.",
     )
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help=f"what to run (all): {', '.join(WORKLOADS)}")

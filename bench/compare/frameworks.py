@@ -73,7 +73,8 @@ def ctc_in(
     runs = {"tensorflow": _in_tensorflow, "jax": _in_jax}[framework](logits.numpy(), rows.numpy())
 
     def reference() -> Results:
-        wide, lengths = logits.double().requires_grad_(), ([frames] * sequences, [length] * sequences)
+        wide = logits.double().requires_grad_()
+        lengths = torch.full((sequences,), frames), torch.full((sequences,), length)
         loss = torch.nn.functional.ctc_loss(wide.log_softmax(-1), rows, *lengths, reduction="sum")
         return {"gradient": torch.autograd.grad(loss, wide)[0]}
 

@@ -43,7 +43,8 @@ def mean_loss(
     parameters: Parameters, x: jax.Array, lengths: jax.Array, fsa: nativeops.jax.PreparedFsa
 ) -> jax.Array:
     y, _, _ = nativeops.jax.lstm2(x @ parameters["w_in"], parameters["w"], lengths=lengths)
-    return nativeops.jax.full_sum_loss(y @ parameters["w_out"], fsa, lengths, kind="logits").mean()
+    loss = nativeops.jax.full_sum_loss(y @ parameters["w_out"], fsa, lengths, kind="logits")
+    return jnp.mean(loss)
 
 
 @jax.jit

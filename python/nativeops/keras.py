@@ -15,7 +15,7 @@ _ADAPTER = importlib.import_module(f"nativeops.{_BACKEND}")
 
 
 @keras.saving.register_keras_serializable("nativeops")
-class LSTM(keras.layers.LSTM):
+class LSTM(keras.layers.LSTM):  # type: ignore[misc]
     """keras.layers.LSTM's arguments, weights, masks, states and results.
 
     It has tanh and sigmoid as its activations, no `recurrent_dropout`, and no float64.
@@ -36,7 +36,9 @@ class LSTM(keras.layers.LSTM):
         }
         for option, is_asked_for in lacking.items():
             if is_asked_for:
-                raise ValueError(f"nativeops.keras.LSTM cannot serve {option}: use keras.layers.LSTM")
+                raise ValueError(
+                    f"nativeops.keras.LSTM cannot serve {option}: use keras.layers.LSTM"
+                )
         self.use_cudnn = False  # or Bidirectional would run the backend's own LSTM in its place
         self.supports_jit = _BACKEND != "tensorflow"
 

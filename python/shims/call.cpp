@@ -149,10 +149,9 @@ nops_sizes Call::sizes() const {
   int64_t budget = options_.max_scratch_bytes;
   if (budget < 0) budget = std::max(kDefaultScratchCap, least);
   if (budget < least) {
-    throw Error(Code::kInvalidArgument, std::string(entry_.name) + ": max_scratch_bytes is " +
-                                            std::to_string(budget) +
-                                            ", but this call needs at least " +
-                                            std::to_string(least));
+    throw Error(Code::kInvalidArgument,
+                std::string(entry_.name) + ": max_scratch_bytes is " + std::to_string(budget) +
+                    ", but this call needs at least " + std::to_string(least));
   }
   sizes.scratch_bytes = std::min(sizes.scratch_bytes, budget);
   return sizes;

@@ -195,10 +195,8 @@ class Kernel {
 };
 
 Op op_for(const nops_entry_point& entry, std::vector<std::string>& host_inputs) {
-  Op op = {"Nativeops",
-           {},
-           {},
-           {"batch_major: {bool, int32} = DT_BOOL", "max_scratch_bytes: int = -1"}};
+  Op op = {
+      "Nativeops", {}, {}, {"batch_major: {bool, int32} = DT_BOOL", "max_scratch_bytes: int = -1"}};
   for (const char* c = entry.name; *c != 0; ++c) {
     const bool begins_word = c == entry.name || c[-1] == '_';
     if (*c != '_') op.name += static_cast<char>(begins_word ? std::toupper(*c) : *c);
@@ -240,13 +238,14 @@ void register_entry_point() {
 }
 
 // TensorFlow collects the ops that a library registers while it is being loaded.
-[[maybe_unused]] const bool kRegistered = []<int32_t... Index>(
-                                              std::integer_sequence<int32_t, Index...> /*all*/) {
+[[maybe_unused]] const bool kRegistered =
+    []<int32_t... Index>(std::integer_sequence<int32_t, Index...> /*all*/) {
   if (NewOpDefinitionBuilder == nullptr) return false;  // no TensorFlow has been loaded
   (register_entry_point<Index>(), ...);
   register_builders();
   return true;
-}(std::make_integer_sequence<int32_t, 24>());  // room for some entry points more
+}
+(std::make_integer_sequence<int32_t, 24>());  // room for some entry points more
 
 }  // namespace
 }  // namespace nops::shim::tf

@@ -60,12 +60,12 @@ struct StaircaseFsa {
 }  // namespace
 
 void register_builders() {
-  const Op prepare = {"NativeopsPrepareFsa",
-                      {"edges: int32", "weights: float", "start_end_states: int32",
-                       "final_states: final_states_count * int32",
-                       "final_weights: final_weights_count * float"},
-                      {"buffer: uint8", "bounds: int64"},
-                      {"final_states_count: int >= 0", "final_weights_count: int >= 0"}};
+  const Op prepare = {
+      "NativeopsPrepareFsa",
+      {"edges: int32", "weights: float", "start_end_states: int32",
+       "final_states: final_states_count * int32", "final_weights: final_weights_count * float"},
+      {"buffer: uint8", "bounds: int64"},
+      {"final_states_count: int >= 0", "final_weights_count: int >= 0"}};
   prepare.define([](Shapes* shapes, Status* status) {
     inferring(status, [&] {
       set_output_shape(shapes, 0, {kUnknown});

@@ -51,9 +51,9 @@ Failure* execute(const CallFrame& frame, bool on_gpu) {
 
   GetStream stream = {{sizeof(GetStream), nullptr}, frame.context, nullptr};
   if (Failure* failure = on_gpu ? frame.api->get_stream(&stream) : nullptr) return failure;
-  Call call(entry_point(strings.at("entry")),
-            {on_gpu, stream.stream, integers.at("batch_major") != 0,
-             integers.at("max_scratch_bytes")});
+  Call call(
+      entry_point(strings.at("entry")),
+      {on_gpu, stream.stream, integers.at("batch_major") != 0, integers.at("max_scratch_bytes")});
   integers.erase("batch_major");
   integers.erase("max_scratch_bytes");
   for (const auto& [name, value] : integers) call.set_integer(call.argument(name), value);

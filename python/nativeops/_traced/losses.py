@@ -191,7 +191,9 @@ class Losses:
             "scores": scores,
             "lengths": logit_lengths,
             "target_lens": target_lengths,
-            "kind": "logits" if convert.flag("fused_log_softmax", fused_log_softmax) else "log_prob",
+            "kind": "logits"
+            if convert.flag("fused_log_softmax", fused_log_softmax)
+            else "log_prob",
             "clamp": max(convert.real("clamp", clamp), 0.0),
         }
         out = framework.call("transducer_loss", values, ["loss"], made)

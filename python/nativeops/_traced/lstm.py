@@ -71,7 +71,7 @@ class Lstms:
         gate_order: str = "gifo",
         training: bool = True,
     ) -> LstmOutputs:
-        """As `lstm2` on a projected input, but it keeps four floats per cell and frame, not five."""
+        """As `lstm2` on a projected input, but it keeps four floats per cell and frame."""
         return self._run("generic", locals())
 
     def lstm_lowmem(

@@ -70,12 +70,14 @@ def prepare_edges(edges: Any, start_end_states: Any, labels: int) -> PreparedFsa
     pad_to = {"labels": labels, "states_each": 2 * count + 2, "edges_each": count}
     like = on_host(*blank, **pad_to)
 
-    def buffer_for(edges: Array, states: Array) -> Array:
+    def buffer_for(edges: Array, states: Array) -> Any:
         prepared = on_host(edges, states, **pad_to)
         if prepared.bounds != like.bounds:
             raise ValueError(f"edges has a label outside 0..D-1 = 0..{labels - 1}")
         return prepared.buffer
 
     result = jax.ShapeDtypeStruct(like.buffer.shape, np.uint8)
-    buffer = jax.pure_callback(buffer_for, result, edges, start_end_states, vmap_method="sequential")
+    buffer = jax.pure_callback(
+        buffer_for, result, edges, start_end_states, vmap_method="sequential"
+    )
     return _as_pytree(like, buffer)

@@ -41,7 +41,12 @@ def ctc_loss(
     counts = _is_real("label_paddings", label_paddings, jnp.shape(labels)).sum(1)
 
     def of(scores: ArrayLike) -> jax.Array:
-        values = {"scores": scores, "targets": labels, "lengths": real.sum(1), "target_lens": counts}
+        values = {
+            "scores": scores,
+            "targets": labels,
+            "lengths": real.sum(1),
+            "target_lens": counts,
+        }
         loss: jax.Array = Losses(JAX).ctc(values, blank_id, batch_major=True)
         return loss
 

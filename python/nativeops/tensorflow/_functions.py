@@ -55,7 +55,9 @@ def ctc_loss(
         values = {"scores": logits, "lengths": logit_length}
         values |= {"targets": labels, "target_lens": label_length}
         batch_major = not convert.flag("logits_time_major", logits_time_major)
-        return Losses(TENSORFLOW).ctc(values, 0 if blank_index is None else blank_index, batch_major)
+        return Losses(TENSORFLOW).ctc(
+            values, 0 if blank_index is None else blank_index, batch_major
+        )
 
 
 @as_written
@@ -82,12 +84,14 @@ def fast_baum_welch_staircase(
     }
     seq_lens = TENSORFLOW.numbers("seq_lens", seq_lens, "integers")
     with_loop = convert.flag("with_loop", with_loop)
-    arrays = OPS.nativeops_staircase_fsa(seq_lens, **skips, with_loop=with_loop)
+    edges, weights, states = OPS.nativeops_staircase_fsa(seq_lens, **skips, with_loop=with_loop)
     name, lens = ("seq_lens", seq_lens) if frame_lens is None else ("frame_lens", frame_lens)
     counts, frames = TENSORFLOW.numbers(name, lens, "integers"), tf.shape(am_scores)[0]
     within = tf.reduce_all((counts >= 0) & (counts <= frames))
-    with tf.control_dependencies([tf.debugging.Assert(within, [f"{name} is outside 0..T:", counts])]):
+    with tf.control_dependencies(
+        [tf.debugging.Assert(within, [f"{name} is outside 0..T:", counts])]
+    ):
         float_idx = tf.range(frames)[:, None] < counts
     return Losses(TENSORFLOW).fast_baum_welch(
-        am_scores, *arrays, float_idx, max_scratch_bytes=max_scratch_bytes
+        am_scores, edges, weights, states, float_idx, max_scratch_bytes=max_scratch_bytes
     )

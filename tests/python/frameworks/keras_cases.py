@@ -28,7 +28,9 @@ def outputs_and_gradients(layer, floats, **options):
     leaves = [ops.convert_to_tensor(each) for each in (*floats, *layer.get_weights())]
     framework = importlib.import_module(BACKEND)
     if BACKEND == "jax":
-        gradients, outputs = framework.jit(framework.grad(lambda all: run(*all), has_aux=True))(leaves)
+        gradients, outputs = framework.jit(framework.grad(lambda all: run(*all), has_aux=True))(
+            leaves
+        )
     elif BACKEND == "torch":
         total, outputs = run(*[leaf.requires_grad_() for leaf in leaves])
         gradients = framework.autograd.grad(total, leaves)

@@ -50,7 +50,7 @@ def test_shapes_are_inferred():
         loss = ops.ctc_loss(targets, scores, None, None, logits_time_major=False)
         return y, c, *tf.gradients(y, [z, w]), aligned.spans, loss, tf.gradients(loss, scores)[0]
 
-    shapes = [None, 3, 20], None, [7, None, 6]
+    shapes = [None, 3, 20], [5, None], [7, None, 6]
     specs = [*map(tf.TensorSpec, shapes), tf.TensorSpec([None, 4], tf.int32)]
     found = tf.function(function, autograph=False).get_concrete_function(*specs).output_shapes
     assert [shape.as_list() for shape in found] == [

@@ -24,7 +24,9 @@ def run(request, framework):
     def as_tensors(value):
         if isinstance(value, dict):
             return {key: as_tensors(each) for key, each in value.items()}
-        return tuple(map(as_tensors, value)) if isinstance(value, tuple) else framework.tensor(value)
+        return (
+            tuple(map(as_tensors, value)) if isinstance(value, tuple) else framework.tensor(value)
+        )
 
     def call(function, *inputs):
         inputs = as_tensors(inputs)
