@@ -63,6 +63,7 @@ test_cases = static_library(
     'lstm/accuracy_test.cpp',
     'lstm/directions_test.cpp',
     'lstm/packed_test.cpp',
+    'lstm/projection_test.cpp',
     'lstm/state_test.cpp',
     'support/main.cpp',
     'transducer/joint_test.cpp',

@@ -14,7 +14,9 @@ void add_lstm(std::vector<EntryPoint>& list, const Backend& backend, int32_t sca
   Random random(1);
   for (const int32_t variant : kVariants) {
     const int64_t width = variant == NOPS_LSTM_GENERIC ? 0 : 7;
-    LstmCase lstm = full_lstm(random, variant, {5 * scale, 3 * scale, 6 * scale, width});
+    const int64_t projection = variant == NOPS_LSTM_LOWMEM ? 4 * scale : -1;
+    LstmCase lstm =
+        full_lstm(random, variant, {5 * scale, 3 * scale, 6 * scale, width, projection});
     if (variant == NOPS_LSTM_GENERIC) {
       lstm.mask = filled({lstm.frames(), lstm.sequences()}, 1);
       lstm.mask(4, 1) = 0;
@@ -29,7 +31,7 @@ void add_lstm(std::vector<EntryPoint>& list, const Backend& backend, int32_t sca
     list.push_back({kOperation, 8, [=, outputs = forward({}).results()](const Setup& setup) {
                       return lstm_backward(backend, lstm, outputs, setup);
                     }});
-    if (variant != NOPS_LSTM2 || !backend.on_cpu()) continue;
+    if (variant == NOPS_LSTM_GENERIC || !backend.on_cpu()) continue;
     const auto pack = [=](const Setup& setup) { return lstm_pack(backend, lstm, setup); };
     list.push_back({kOperation, 2, pack});
     list.push_back({kOperation, 8, [=, packed = pack({}).results().buffer](const Setup& setup) {

@@ -1,4 +1,5 @@
 // Null pointers, size queries, and callers whose structs are shorter or longer than the library's.
+#include <algorithm>
 #include <cstring>
 
 #include "tests/core/entry_points.h"
@@ -109,7 +110,9 @@ TEST_CASE("api: the fields that a shorter struct lacks count as absent", "[api]"
     const nops_status status = call.run_with(call.context(), bare.get());
     CHECK((status == NOPS_ERROR_NULL || (status == NOPS_ERROR_VALUE && !is_join)));
     const Call::Argument& last = call.arguments().back();
-    if (last.name == "scratch" && call.sizes().min_scratch_bytes > 0) {
+    const bool loses_nothing_else = std::ranges::all_of(
+        call.arguments(), [&](const Call::Argument& each) { return each.tensor <= last.tensor; });
+    if (last.name == "scratch" && loses_nothing_else && call.sizes().min_scratch_bytes > 0) {
       const Resized without(call.args(), reinterpret_cast<char*>(last.tensor) - call.args<char>());
       expect_error(call.run_with(call.context(), without.get()), NOPS_ERROR_NULL, {"scratch"});
     }

@@ -22,7 +22,7 @@ LstmCase from_vectors(const Results& file, int32_t variant) {
   lstm.d_y = file["d_y"];
   lstm.d_c_final = file["d_c_final"];
   lstm.w = file["w"];
-  if (lstm.projects()) {  // w_in is stacked above w
+  if (lstm.has_x()) {  // w_in is stacked above w
     const int64_t width = lstm.x.shape[2];
     lstm.w_in = lstm.w.slice(0, 0, width);
     lstm.w = lstm.w.slice(0, width, lstm.w.shape[0] - width);
@@ -53,10 +53,10 @@ TEST_CASE("lstm: RETURNN's results", "[lstm]") {
     const Results file = load_vectors(name);
     for (const int32_t variant : kVariants) {
       const LstmCase lstm = from_vectors(file, variant);
-      if (variant == NOPS_LSTM_LOWMEM && !lstm.projects()) continue;
+      if (variant == NOPS_LSTM_LOWMEM && !lstm.has_x()) continue;
       INFO(name << ": " << lstm.describe());
       Results expected = file;
-      if (lstm.projects()) {
+      if (lstm.has_x()) {
         expected.arrays["d_w_in"] = file["d_w"].slice(0, 0, lstm.w_in.shape[0]);
         expected.arrays["d_w"] = file["d_w"].slice(0, lstm.w_in.shape[0], lstm.cells());
       }
@@ -74,7 +74,7 @@ TEST_CASE("lstm: RETURNN's results", "[lstm]") {
 TEST_CASE("lstm: gradients match finite differences", "[lstm]") {
   Random random(1);
   for (const int32_t variant : kVariants) {
-    LstmCase lstm = full_lstm(random, variant, {5, 2, 3});
+    LstmCase lstm = full_lstm(random, variant, {5, 2, 3, 0, variant == NOPS_LSTM_GENERIC ? 2 : -1});
     lstm.gate_order = variant == NOPS_LSTM_GENERIC ? NOPS_GATES_IFGO : NOPS_GATES_GIFO;
     lstm.step = variant == NOPS_LSTM2 ? -1 : 1;
     lstm.mask = floats({5, 2}, {0, 1, 1, 1, 0, 1, 1, 0, 1, 0});
@@ -85,6 +85,7 @@ TEST_CASE("lstm: gradients match finite differences", "[lstm]") {
                                       {"d_w_in", &lstm.w_in},
                                       {"d_b", &lstm.b},
                                       {"d_w", &lstm.w},
+                                      {"d_w_proj", &lstm.w_proj},
                                       {"d_y0", &lstm.y0},
                                       {"d_c0", &lstm.c0}}) {
       if (!input->present()) continue;
@@ -203,7 +204,7 @@ TEST_CASE("lstm: saturated gates stay finite and accurate", "[lstm]") {
   Random random(8);
   for (const int32_t variant : kVariants) {
     LstmCase lstm = full_lstm(random, variant, {6, 3, 19});
-    for (double& value : (lstm.projects() ? lstm.b : lstm.z).values) {
+    for (double& value : (lstm.has_x() ? lstm.b : lstm.z).values) {
       if (random.chance(0.7)) value = random.pick({-10000, 10000, 10000, -89, 89, -104, 20});
     }
     const Results reference = reference_lstm(lstm);

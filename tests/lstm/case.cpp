@@ -36,6 +36,7 @@ nops_lstm_args& place_common(Call& call, const LstmCase& lstm, bool with_weights
     call.input("w_in", args.w_in, lstm.w_in, Strides::kMatrix);
     call.input("b", args.b, lstm.b, Strides::kUnitLast);
     call.input("w", args.w, lstm.w, Strides::kMatrix);
+    call.input("w_proj", args.w_proj, lstm.w_proj, Strides::kMatrix);
   }
   call.input("y0", args.y0, lstm.y0, Strides::kUnitLast);
   call.input("mask", args.mask, lstm.mask);
@@ -89,15 +90,18 @@ LstmCase LstmCase::part(int64_t first_frame, int64_t count) const {
 
 std::string LstmCase::describe() const {
   const char* const names[] = {"lstm2", "generic", "lowmem"};
-  return std::string(names[variant]) + (projects() ? ", x " : ", z ") + to_text(input().shape) +
-         ", H " + std::to_string(cells()) + ", start " + std::to_string(start) + ", step " +
-         std::to_string(step) + (gate_order == NOPS_GATES_IFGO ? ", ifgo" : "") +
-         (mask.present() ? ", mask" : "") + (lengths.present() ? ", lengths" : "");
+  return std::string(names[variant]) + (has_x() ? ", x " : ", z ") + to_text(input().shape) +
+         ", H " + std::to_string(cells()) +
+         (w_proj.present() ? ", P " + std::to_string(output_width()) : "") + ", start " +
+         std::to_string(start) + ", step " + std::to_string(step) +
+         (gate_order == NOPS_GATES_IFGO ? ", ifgo" : "") + (mask.present() ? ", mask" : "") +
+         (lengths.present() ? ", lengths" : "");
 }
 
 LstmCase full_lstm(Random& random, int32_t variant, LstmShape shape) {
   if (variant == NOPS_LSTM_LOWMEM && shape.input_width == 0) shape.input_width = 3;
-  const auto [frames, sequences, cells, width] = shape;
+  const auto [frames, sequences, cells, width, projection] = shape;
+  const int64_t outputs = projection < 0 ? cells : projection;
   LstmCase lstm;
   lstm.variant = variant;
   if (width > 0) {
@@ -107,11 +111,13 @@ LstmCase full_lstm(Random& random, int32_t variant, LstmShape shape) {
   } else {
     lstm.z = random.normals({frames, sequences, 4 * cells});
   }
-  lstm.w = random.normals({cells, 4 * cells}, 1 / std::sqrt(cells));
-  lstm.d_y = random.normals({frames, sequences, cells});
-  for (Array* state : {&lstm.y0, &lstm.c0, &lstm.d_y_final, &lstm.d_c_final}) {
-    *state = random.normals({sequences, cells});
-  }
+  lstm.w = random.normals({outputs, 4 * cells}, 1 / std::sqrt(outputs));
+  if (projection >= 0) lstm.w_proj = random.normals({cells, outputs}, 1 / std::sqrt(cells));
+  lstm.d_y = random.normals({frames, sequences, outputs});
+  lstm.y0 = random.normals({sequences, outputs});
+  lstm.c0 = random.normals({sequences, cells});
+  lstm.d_y_final = random.normals({sequences, outputs});
+  lstm.d_c_final = random.normals({sequences, cells});
   return lstm;
 }
 
@@ -142,14 +148,14 @@ Call lstm_forward(const Backend& backend, const LstmCase& lstm, bool training, c
                   const Bytes& packed) {
   Call call("lstm_forward", backend, setup, nops_lstm_forward_sizes, nops_lstm_forward);
   nops_lstm_args& args = place_common(call, lstm, packed.empty());
-  const Shape state{lstm.sequences(), lstm.cells()};
   args.training = training ? 1 : 0;
   if (!packed.empty()) call.input_buffer("packed", args.packed, packed);
   call.input("z", args.z, lstm.z, Strides::kUnitLast);
   call.input("c0", args.c0, lstm.c0, Strides::kUnitLast);
-  call.output("y", args.y, {lstm.frames(), lstm.sequences(), lstm.cells()}, Strides::kUnitLast);
-  call.output("y_final", args.y_final, state, Strides::kUnitLast);
-  call.output("c_final", args.c_final, state, Strides::kUnitLast);
+  call.output("y", args.y, {lstm.frames(), lstm.sequences(), lstm.output_width()},
+              Strides::kUnitLast);
+  call.output("y_final", args.y_final, {lstm.sequences(), lstm.output_width()}, Strides::kUnitLast);
+  call.output("c_final", args.c_final, {lstm.sequences(), lstm.cells()}, Strides::kUnitLast);
   if (training) call.output_buffer("saved", args.saved, call.sizes().saved_bytes);
   call.scratch(args.scratch);
   return call;
@@ -159,14 +165,13 @@ Call lstm_backward(const Backend& backend, const LstmCase& lstm, const Results& 
                    const Setup& setup) {
   Call call("lstm_backward", backend, setup, nops_lstm_backward_sizes, nops_lstm_backward);
   nops_lstm_args& args = place_common(call, lstm, true);
-  const Shape state{lstm.sequences(), lstm.cells()};
   args.training = 1;
   call.input("y", args.y, forward["y"], Strides::kUnitLast);
   call.input_buffer("saved", args.saved, forward.buffer);
   call.input("d_y", args.d_y, lstm.d_y, Strides::kUnitLast);
   call.input("d_y_final", args.d_y_final, lstm.d_y_final, Strides::kUnitLast);
   call.input("d_c_final", args.d_c_final, lstm.d_c_final, Strides::kUnitLast);
-  if (lstm.projects()) {
+  if (lstm.has_x()) {
     call.output("d_x", args.d_x, lstm.x.shape, Strides::kUnitLast);
     call.output("d_w_in", args.d_w_in, lstm.w_in.shape, Strides::kMatrix);
     call.output("d_b", args.d_b, {4 * lstm.cells()}, Strides::kUnitLast);
@@ -174,8 +179,11 @@ Call lstm_backward(const Backend& backend, const LstmCase& lstm, const Results& 
     call.output("d_z", args.d_z, lstm.z.shape, Strides::kUnitLast);
   }
   call.output("d_w", args.d_w, lstm.w.shape, Strides::kMatrix);
-  call.output("d_y0", args.d_y0, state, Strides::kUnitLast);
-  call.output("d_c0", args.d_c0, state, Strides::kUnitLast);
+  if (lstm.w_proj.present()) {
+    call.output("d_w_proj", args.d_w_proj, lstm.w_proj.shape, Strides::kMatrix);
+  }
+  call.output("d_y0", args.d_y0, {lstm.sequences(), lstm.output_width()}, Strides::kUnitLast);
+  call.output("d_c0", args.d_c0, {lstm.sequences(), lstm.cells()}, Strides::kUnitLast);
   call.scratch(args.scratch);
   return call;
 }
@@ -187,6 +195,7 @@ Call lstm_pack(const Backend& backend, const LstmCase& lstm, const Setup& setup)
   call.input("w", args.w, lstm.w, Strides::kMatrix);
   call.input("w_in", args.w_in, lstm.w_in, Strides::kMatrix);
   call.input("b", args.b, lstm.b, Strides::kUnitLast);
+  call.input("w_proj", args.w_proj, lstm.w_proj, Strides::kMatrix);
   call.output_buffer("packed", args.packed, call.sizes().result_bytes);
   return call;
 }

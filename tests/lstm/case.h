@@ -12,15 +12,16 @@ struct LstmCase {
   int32_t gate_order = NOPS_GATES_GIFO;
   int64_t start = 0;
   int64_t step = 1;
-  Array z, x, w_in, b, w, y0, c0, mask, lengths, d_y, d_y_final, d_c_final;
+  Array z, x, w_in, b, w, w_proj, y0, c0, mask, lengths, d_y, d_y_final, d_c_final;
 
-  [[nodiscard]] bool projects() const { return x.present(); }
-  Array& input() { return projects() ? x : z; }
-  [[nodiscard]] const Array& input() const { return projects() ? x : z; }
-  [[nodiscard]] const char* input_gradient() const { return projects() ? "d_x" : "d_z"; }
+  [[nodiscard]] bool has_x() const { return x.present(); }
+  Array& input() { return has_x() ? x : z; }
+  [[nodiscard]] const Array& input() const { return has_x() ? x : z; }
+  [[nodiscard]] const char* input_gradient() const { return has_x() ? "d_x" : "d_z"; }
   [[nodiscard]] int64_t frames() const { return input().shape[0]; }
   [[nodiscard]] int64_t sequences() const { return input().shape[1]; }
-  [[nodiscard]] int64_t cells() const { return w.shape[0]; }
+  [[nodiscard]] int64_t cells() const { return w.shape[1] / 4; }
+  [[nodiscard]] int64_t output_width() const { return w.shape[0]; }
 
   // The frames that change a sequence's state, in the order of their visits.
   [[nodiscard]] std::vector<int64_t> live_frames(int64_t sequence) const;
@@ -37,6 +38,7 @@ struct LstmShape {
   int64_t sequences;
   int64_t cells;
   int64_t input_width = 0;  // 0: z is given, unless the variant needs x
+  int64_t projection = -1;  // P, or -1 for no w_proj
 };
 
 // Unit-scale inputs, weights of scale 1/sqrt(H), every optional input and no padding.

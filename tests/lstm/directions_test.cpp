@@ -47,6 +47,22 @@ TEST_CASE("lstm: two directions in one call, each with its own options and layou
              2);
 }
 
+TEST_CASE("lstm: two directions with a projection", "[lstm][projection]") {
+  Random random(4);
+  for (const int64_t projection : {0, 5, 13}) {
+    const LstmShape shape{6, 3, 9, 4, projection};
+    const LstmCase a = full_lstm(random, kVariants[projection % 3], shape);
+    LstmCase b = full_lstm(random, a.variant, shape);
+    b.step = -1;
+    b.lengths = ints({6, 0, 2});
+    check_pair(a, b, Setup::random(random), Setup::random(random), 2, 2);
+  }
+  const LstmCase square = full_lstm(random, NOPS_LSTM2, {4, 2, 5, 3, 5});
+  check_pair(square, square, {.omit = {"d_w_proj"}}, {}, 2, 2);
+  check_pair(square, full_lstm(random, NOPS_LSTM2, {4, 2, 5, 3}), {}, {}, 1, 1);
+  check_pair(square, full_lstm(random, NOPS_LSTM2, {4, 2, 5, 3, 7}), {}, {}, 1, 1);
+}
+
 TEST_CASE("lstm: two calls that differ run one after the other", "[lstm]") {
   Random random(1);
   const LstmCase lstm = full_lstm(random, NOPS_LSTM2, {4, 2, 5, 3});

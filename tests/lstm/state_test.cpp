@@ -107,7 +107,8 @@ TEST_CASE("lstm: two chained calls equal one, forward and backward", "[lstm]") {
 
 TEST_CASE("lstm: inference may update y0 and c0 in place", "[lstm]") {
   for_each_variant_and_backend([](int32_t variant, const Backend& backend, Random& random) {
-    for (const LstmShape shape : {LstmShape{1, 1, 150}, {1, 3, 20}, {4, 5, 33}}) {
+    for (const LstmShape shape :
+         {LstmShape{1, 1, 150}, {1, 3, 20}, {4, 5, 33}, {1, 2, 150, 0, 130}}) {
       const LstmCase lstm = full_lstm(random, variant, shape);
       Call call = lstm_forward(backend, lstm, false);
       for (const auto& [initial, final] : {std::pair{"y0", "y_final"}, {"c0", "c_final"}}) {
@@ -211,7 +212,7 @@ TEST_CASE("lstm: backward repeats, and reads neither z nor c0", "[lstm]") {
     Call backward = lstm_backward(backend, lstm, forward);
     const Results first = backward.results();
     auto& args = *backward.args<nops_lstm_args>();
-    if (!lstm.projects()) backward.input("z", args.z, filled(lstm.z.shape, kNan));
+    if (!lstm.has_x()) backward.input("z", args.z, filled(lstm.z.shape, kNan));
     backward.input("c0", args.c0, filled({5, 21}, kNan));
     expect_same_bits(backward.results(), first);
   });

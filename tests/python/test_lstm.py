@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nativeops
+from nativeops._core.descriptions import ENTRIES
 from support import lstm_inputs, normal
 
 OUTPUTS = ("y", "y_final", "c_final")
@@ -178,6 +179,15 @@ def test_saved_bytes_follow_the_variant(rng):
     results = (nativeops.lstm2(z, w), nativeops.lstm_generic(z, w), lowmem)
     floats = [result.saved_bytes / (4 * frames * batch * cells) for result in results]
     assert floats == pytest.approx([5, 4, 0], abs=0.15)
+
+
+def test_the_described_saved_bytes_hold_with_a_projection(rng):
+    z, w = lstm_inputs(rng, frames=70)
+    inputs = {"z": z, "w": w[:2], "w_proj": w[:, :2]}
+    forward = ENTRIES["lstm_forward"]
+    for variant, function in enumerate((nativeops.lstm2, nativeops.lstm_generic)):
+        known = forward.extents(inputs) | {"variant": variant, "start": 0, "step": 1}
+        assert forward.saved_bytes(known) == function(**inputs).saved_bytes
 
 
 def test_packed_weights_stream_frame_by_frame(rng):
