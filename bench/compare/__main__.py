@@ -28,6 +28,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     ),
     "small": lambda: lstm(200, 8, 40, 128, target=2.0, ragged=True),
     "single": lambda: lstm(200, 1, 256, 256, target=1.5, training=False),
+    "projected": lambda: lstm(100, 16, 512, 1024, target=1.5, proj_size=512),
     "streaming": lambda: streaming(200, 512, slowdown=1.5),
     "chars": lambda: ctc(500, 32, 32, 100, target=15),
     "bpe": lambda: ctc(250, 16, 5000, 60, target=5),

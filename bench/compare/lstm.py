@@ -12,7 +12,7 @@ import nativeops.torch
 
 from .measure import OURS, Contender, Goal, Results, Workload, relative_error, sgemm_flops
 
-GRADIENTS = ("d_x", "d_w_in", "d_w", "d_b_in", "d_b")
+GRADIENTS = ("d_x", "d_w_in", "d_w", "d_b_in", "d_b", "d_w_proj")
 TOLERANCES = dict.fromkeys(("y", *GRADIENTS), 1e-4)
 
 
@@ -30,18 +30,19 @@ def lstm(
     target: float,
     training: bool = True,
     ragged: bool = False,
+    proj_size: int = 0,
     slowdowns: Mapping[str, float] | None = None,
 ) -> Workload:
     """Training is forward plus backward to the input and the weights.
 
     `slowdowns` names further variants, each with the most time it may take over lstm2's.
     """
-    peer = nn.LSTM(width, cells)
+    peer = nn.LSTM(width, cells, proj_size=proj_size)
     lengths = torch.linspace(frames, frames / 3 if ragged else frames, sequences).round().long()
     real = (torch.arange(frames)[:, None] < lengths)[:, :, None]
     x = torch.randn(frames, sequences, width, requires_grad=training)
     # With no gradient on the padding, a padded run gives the gradients of a packed one.
-    d_y = torch.randn(frames, sequences, cells) * real
+    d_y = torch.randn(frames, sequences, proj_size or cells) * real
 
     def named(returned: list[Any]) -> Results:
         y, *gradients = returned
@@ -65,7 +66,7 @@ def lstm(
         return Contender(train if training else infer, named)
 
     def ours(variant: str) -> Contender:
-        module = nativeops.torch.LSTM(width, cells, variant=variant)
+        module = nativeops.torch.LSTM(width, cells, proj_size=proj_size, variant=variant)
         module.load_state_dict(peer.state_dict())
         return contender(module, lambda: module(x, lengths=lengths if ragged else None))
 
@@ -81,10 +82,12 @@ def lstm(
             d_y=pack_padded_sequence(d_y, lengths).data,
         )
     slowdowns = slowdowns or {}
-    flops = (3 if training else 1) * 8 * cells * (width + cells) * int(lengths.sum())
+    weights = cells * (4 * (width + (proj_size or cells)) + proj_size)
+    flops = (3 if training else 1) * 2 * weights * int(lengths.sum())
     job = ("training" if training else "inference") + (", ragged" if ragged else "")
+    projection = f" P={proj_size}" if proj_size else ""
     return Workload(
-        f"T={frames} B={sequences} I={width} H={cells} {job}",
+        f"T={frames} B={sequences} I={width} H={cells}{projection} {job}",
         {OURS: ours("lstm2"), **peers, **{variant: ours(variant) for variant in slowdowns}},
         (
             Goal(tuple(peers), target),
