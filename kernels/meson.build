@@ -11,6 +11,7 @@ endif
 
 simd_sources = files(
   'core/cpu/gemm.cpp',
+  'core/cpu/int8_product.cpp',
   'core/cpu/kernel_table.cpp',
   'core/cpu/panel_product.cpp',
   'fsa/cpu/ctc_align.cpp',

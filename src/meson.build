@@ -21,6 +21,7 @@ host_sources = files(
   'fsa/cpu/scratch.cpp',
   'fsa/operations.cpp',
   'fsa/prepare.cpp',
+  'lstm/cpu/narrow.cpp',
   'lstm/cpu/packed.cpp',
   'lstm/cpu/plan.cpp',
   'lstm/operations.cpp',

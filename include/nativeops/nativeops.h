@@ -259,6 +259,13 @@ NOPS_API nops_status nops_lstm_backward_sizes(const nops_context* context,
                                               const nops_lstm_args* args, nops_sizes* sizes);
 NOPS_API nops_status nops_lstm_backward(nops_context* context, const nops_lstm_args* args);
 
+/* How packed weights are held. The smaller two serve inference only. */
+enum {
+  NOPS_PRECISION_FLOAT32 = 0,
+  NOPS_PRECISION_FLOAT16 = 1, /* rounded; the arithmetic is float32 */
+  NOPS_PRECISION_INT8 = 2     /* with a scale per column; x and h are quantised row by row */
+};
+
 /* Packs weights once for many forward calls, on the CPU. The result serves contexts with the same
  * SIMD path and calls with the same gate order. It is not a storage format. Where P is not H, a
  * call on packed weights needs z, c0 or c_final, from whose shape it takes H. */
@@ -271,6 +278,7 @@ typedef struct nops_lstm_pack_args {
   nops_tensor b;      /* (4H), optional, with w_in */
   nops_tensor packed; /* out: buffer of result_bytes; fastest when 64-byte aligned */
   nops_tensor w_proj; /* (H, P), optional */
+  int64_t precision;  /* NOPS_PRECISION_* */
 } nops_lstm_pack_args;
 
 NOPS_API nops_status nops_lstm_pack_sizes(const nops_context* context,

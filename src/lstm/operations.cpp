@@ -160,6 +160,9 @@ cpu::LstmWeights checked_weights(const nops_context* context, Signature& signatu
     fail(NOPS_ERROR_UNSUPPORTED, "packed weights serve the CPU only");
   }
   check_reserved(args.reserved);
+  if (args.precision < NOPS_PRECISION_FLOAT32 || args.precision > NOPS_PRECISION_INT8) {
+    fail(NOPS_ERROR_VALUE, "precision is ", args.precision, ", expected a NOPS_PRECISION_* value");
+  }
   if (!is_present(args.w_proj)) signature.rename('P', 'H');
   signature.check(purpose);
   if (is_present(args.b) && !is_present(args.w_in)) {
@@ -238,17 +241,19 @@ void lstm_run(nops_context& context, std::span<nops_lstm_args> directions, bool 
 nops_sizes lstm_pack_sizes(const nops_context* context, nops_lstm_pack_args& args) {
   Signature signature(signatures::kLstmPack.tensors, &args);
   nops_sizes sizes{};
-  sizes.result_bytes =
-      cpu::packed_bytes(checked_weights(context, signature, args, Purpose::kQuery));
+  sizes.result_bytes = cpu::packed_bytes(checked_weights(context, signature, args, Purpose::kQuery),
+                                         static_cast<cpu::Precision>(args.precision));
   return sizes;
 }
 
 void lstm_pack(nops_context& context, nops_lstm_pack_args& args) {
   Signature signature(signatures::kLstmPack.tensors, &args);
   const cpu::LstmWeights weights = checked_weights(&context, signature, args, Purpose::kRun);
-  check_buffer_size("packed", args.packed, cpu::packed_bytes(weights));
+  const auto precision = static_cast<cpu::Precision>(args.precision);
+  check_buffer_size("packed", args.packed, cpu::packed_bytes(weights, precision));
   const auto run = [&] {
-    cpu::pack(cpu::simd_path(context.options.simd).kernels, weights, as_buffer(args.packed));
+    cpu::pack(cpu::simd_path(context.options.simd).kernels, weights, precision,
+              as_buffer(args.packed));
   };
   if (context.options.checked == 0) return run();
   FiniteCheck{signature, *context.backend, nullptr, {}}.around(run);

@@ -63,7 +63,10 @@ inline constexpr Argument kLstmPackTensors[] = {
     {F(w_proj), kFloat,     "H, P",  {kOptionalIn}, kBlasMatrix},
     {F(packed), kByte,      "?",     {kOut},        kBuffer},
 };
-inline constexpr Option kLstmPackOptions[] = {{F(gate_order), NOPS_ARGUMENT_INT32, kOptionalIn, kGateOrders}};
+inline constexpr Option kLstmPackOptions[] = {
+    {F(gate_order), NOPS_ARGUMENT_INT32, kOptionalIn, kGateOrders},
+    {F(precision),  NOPS_ARGUMENT_INT64, kOptionalIn, "float32=0 float16=1 int8=2"},
+};
 inline constexpr Tables kLstmPack = {kLstmPackTensors, kLstmPackOptions};
 #undef F
 // clang-format on

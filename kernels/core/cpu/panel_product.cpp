@@ -3,6 +3,8 @@
 #include <array>
 #include <utility>
 
+#include "kernels/core/cpu/convert.h"
+
 HWY_BEFORE_NAMESPACE();
 namespace nops::cpu::NOPS_SIMD {
 namespace {
@@ -12,17 +14,22 @@ constexpr int kTileRows = HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_SCALAR ? 3
 // The rows of a panel that all tiles use before the next are fetched. AVX2's small tiles need them
 // in the L1 cache; the others can stream them from L2.
 constexpr int64_t kSlabDepth = HWY_TARGET == HWY_AVX2 ? 128 : 512;
-constexpr int64_t kPrefetchFloats = 512;
+constexpr int64_t kPrefetchBytes = 2048;
 
 struct Slab {
-  const float* weights;
+  const void* weights;
   int64_t first;
   int64_t depth;
   int64_t column;
   bool accumulate;
 };
 
-template <int Rows, int Vectors>
+HWY_INLINE Vec load_weights(const float* from) { return load(from); }
+HWY_INLINE Vec load_weights(const uint16_t* from) {
+  return load_widened({const_cast<uint16_t*>(from), Dtype::kFloat16}, 0);
+}
+
+template <int Rows, int Vectors, class Weight = float>
 void multiply_tile(const float* const* a_rows, float* const* c, const Slab& slab) {
   Vec sum[Rows][Vectors];
   const float* a[Rows];
@@ -32,14 +39,16 @@ void multiply_tile(const float* const* a_rows, float* const* c, const Slab& slab
 #pragma GCC unroll 4
     for (int j = 0; j < Vectors; ++j) sum[r][j] = splat(0);
   }
-  const float* weights = slab.weights;
+  const auto* weights = static_cast<const Weight*>(slab.weights) + slab.first * Vectors * kLanes;
   const int64_t depth = slab.depth;
 #pragma GCC unroll 2
   for (int64_t k = 0; k < depth; ++k, weights += Vectors * kLanes) {
 #pragma GCC unroll 4
     for (int j = 0; j < Vectors; ++j) {
-      if (kLanes == 16) __builtin_prefetch(weights + kPrefetchFloats + j * kLanes);
-      const Vec w = load(weights + j * kLanes);
+      if (j * kLanes * sizeof(Weight) % 64 == 0 && kLanes == 16) {
+        __builtin_prefetch(weights + kPrefetchBytes / sizeof(Weight) + j * kLanes);
+      }
+      const Vec w = load_weights(weights + j * kLanes);
 #pragma GCC unroll 6
       for (int r = 0; r < Rows; ++r) sum[r][j] = hn::MulAdd(splat(a[r][k]), w, sum[r][j]);
     }
@@ -61,6 +70,10 @@ constexpr auto tile_table(std::integer_sequence<int, I...> /*all*/) {
   return std::array{&multiply_tile<I / kPanelVectors + 1, I % kPanelVectors + 1>...};
 }
 constexpr auto kTiles = tile_table(std::make_integer_sequence<int, kTileRows * kPanelVectors>());
+constexpr auto kFloat16Tiles = []<int... I>(std::integer_sequence<int, I...> /*all*/) {
+  return std::array{&multiply_tile<I + 1, kPanelVectors, uint16_t>...};
+}
+(std::make_integer_sequence<int, kTileRows>());
 
 // Unzipping the rows log2(N) times transposes them.
 HWY_INLINE void transpose([[maybe_unused]] Vec* rows) {
@@ -104,11 +117,14 @@ void multiply_panel(const float* const* a, int64_t rows, const Panel& panel, flo
   const int64_t taller = rows % tiles;
   int64_t k = 0;
   do {
-    const Slab slab = {panel.weights + k * panel.vectors * kLanes, k,
-                       std::min(kSlabDepth, panel.depth - k), column, accumulate || k > 0};
+    const Slab slab = {panel.weights, k, std::min(kSlabDepth, panel.depth - k), column,
+                       accumulate || k > 0};
     for (int64_t tile = 0, row = 0; tile < tiles; ++tile) {
       const int64_t tile_rows = height + (tile < taller ? 1 : 0);
-      kTiles[(tile_rows - 1) * kPanelVectors + panel.vectors - 1](a + row, c + row, slab);
+      const auto multiply = panel.precision == Precision::kFloat16
+                                ? kFloat16Tiles[tile_rows - 1]
+                                : kTiles[(tile_rows - 1) * kPanelVectors + panel.vectors - 1];
+      multiply(a + row, c + row, slab);
       row += tile_rows;
     }
     k += kSlabDepth;

@@ -2,8 +2,8 @@
 // a packed panel of up to four vectors of columns.
 #pragma once
 
+#include "kernels/core/cpu/precision.h"
 #include "kernels/core/cpu/simd.h"
-#include "kernels/core/views.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace nops::cpu::NOPS_SIMD {
@@ -15,13 +15,14 @@ inline constexpr int64_t kPanelColumns = kPanelVectors * kLanes;
 inline constexpr int64_t kBatchRows = 96;
 
 struct Panel {
-  const float* weights;  // [depth][vectors N]
+  const float* weights;  // [depth][vectors N], or as precision.h says
   int64_t depth;
-  int64_t vectors = kPanelVectors;
+  int64_t vectors = kPanelVectors;  // the other precisions always store and multiply four
+  Precision precision = Precision::kFloat32;
 };
 
 // For each row r: c[r][column + j] = (or +=) the sum over k of a[r][k] weights[k][j].
-// A row's result does not depend on which other rows come with it.
+// A row's result does not depend on which other rows come with it. For int8, see LeftRows.
 void multiply_panel(const float* const* a, int64_t rows, const Panel& panel, float* const* c,
                     int64_t column, bool accumulate);
 

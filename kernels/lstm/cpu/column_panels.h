@@ -12,10 +12,11 @@ struct ColumnPanels {
   float* weights;  // of the whole matrix
   int64_t depth;
   Range vectors;
+  Precision precision = Precision::kFloat32;
 
   [[nodiscard]] Panel panel(int64_t first_vector) const {
-    return {weights + first_vector * kLanes * depth, depth,
-            std::min(kPanelVectors, vectors.end - first_vector)};
+    return {weights + first_vector * kLanes * stored_depth(depth, precision), depth,
+            std::min(kPanelVectors, vectors.end - first_vector), precision};
   }
 
   // Packs some rows of `from`, which is (depth, columns).

@@ -52,9 +52,11 @@ void project_outputs(const LstmThread& thread, const RowBatch& batch, bool desce
     cell_outputs[r] = thread.work.cell_outputs.row(batch.rows[r].sequence);
     out[r] = products[r];
   }
-  const ColumnPanels w_proj = {thread.work.panels.w_proj, p.cells, thread.output_vectors};
+  const LstmPanels& panels = thread.work.panels;
+  const LeftRows rows(cell_outputs, batch.count, p.cells, panels.precision);
+  const ColumnPanels w_proj = {panels.w_proj, p.cells, thread.output_vectors, panels.precision};
   w_proj.for_each(descending, [&](const Panel& panel, int64_t column) NOPS_LAMBDA {
-    multiply_panel(cell_outputs, batch.count, panel, out, 0, false);
+    rows.multiply(panel, out, 0);
     const Range columns = {0, std::min(kPanelColumns, p.output_width - column)};
     for (int64_t r = 0; r < batch.count; ++r) {
       const Row& row = batch.rows[r];

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/core/cpu/entry_points.h"
+#include "kernels/core/cpu/int8_product.h"
 #include "kernels/lstm/cpu/cell.h"
 #include "kernels/lstm/cpu/column_panels.h"
 
@@ -87,12 +88,15 @@ class LstmThread {
   HWY_INLINE void for_row_batches(Range visits, const Visit& visit) const {
     RowBatch batch;
     batch.count = 0;
+    const int64_t capacity =
+        LeftRows::capacity(std::max({p.input_width, p.output_width, p.has_w_proj ? p.cells : 0}),
+                           work.panels.precision);
     for (int64_t v = visits.begin; v < visits.end; ++v) {
       const int64_t first_position = v % work.window_visits * p.sequences;
       for (int64_t row = work.rows.begin[v]; row < work.rows.begin[v + 1]; ++row) {
         const int64_t sequence = work.rows.sequence[row];
         if (!owns(sequence)) continue;
-        if (batch.count == kBatchRows) {
+        if (batch.count == capacity) {
           visit(batch);
           batch.count = 0;
         }
@@ -136,8 +140,11 @@ class LstmThread {
     return h_at(work.rows.previous_frame[row.number], row.sequence);
   }
 
-  [[nodiscard]] Panel recurrent_panel(int64_t vector) const {
-    return {work.panels.w + vector * p.output_width * kPanelColumns, p.output_width};
+  // Of w or w_in.
+  [[nodiscard]] Panel gate_panel(const float* panels, int64_t depth, int64_t vector) const {
+    const Precision precision = work.panels.precision;
+    return {panels + vector * stored_depth(depth, precision) * kPanelColumns, depth, kPanelVectors,
+            precision};
   }
 
   [[nodiscard]] float* window_gates(int64_t vector, int64_t position) const {
@@ -159,9 +166,10 @@ class LstmThread {
       x[r] = p.input_width == 0 ? work.zeros : p.x.row(row.frame, row.sequence);
       out[r] = window_gates(0, row.position);
     }
+    const LeftRows rows(x, batch.count, p.input_width, work.panels.precision);
     for (int64_t v = vectors.begin; v < vectors.end; ++v) {
-      const Panel panel = {work.panels.w_in + v * p.input_width * kPanelColumns, p.input_width};
-      multiply_panel(x, batch.count, panel, out, window_gates(v, 0) - work.window_gates, false);
+      rows.multiply(gate_panel(work.panels.w_in, p.input_width, v), out,
+                    window_gates(v, 0) - work.window_gates);
     }
   }
 
@@ -176,9 +184,10 @@ class LstmThread {
       h[r] = previous_h(batch.rows[r]);
       out[r] = products[r];
     }
+    const LeftRows rows(h, batch.count, p.output_width, work.panels.precision);
     for (int64_t n = 0; n < vectors.size(); ++n) {
       const int64_t v = descending ? vectors.end - 1 - n : vectors.begin + n;
-      multiply_panel(h, batch.count, recurrent_panel(v), out, 0, false);
+      rows.multiply(gate_panel(work.panels.w, p.output_width, v), out, 0);
       for (int64_t r = 0; r < batch.count; ++r) use(v, batch.rows[r], load_gates(products[r]));
     }
   }

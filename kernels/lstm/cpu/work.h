@@ -6,6 +6,7 @@
 // with a projection what w_proj multiplies.
 #pragma once
 
+#include "kernels/core/cpu/precision.h"
 #include "kernels/core/cpu/product.h"
 #include "kernels/core/cpu/team.h"
 #include "kernels/lstm/params.h"
@@ -22,10 +23,11 @@ struct LstmWeights {
 };
 
 struct LstmPanels {
-  float* w = nullptr;       // [vectors][P][4 N]
-  float* w_in = nullptr;    // [vectors][I][4 N]
-  float* b = nullptr;       // [vectors][4 N]
-  float* w_proj = nullptr;  // (H, P), as ColumnPanels
+  float* w = nullptr;                         // [vectors][P][4 N]
+  float* w_in = nullptr;                      // [vectors][I][4 N]
+  float* b = nullptr;                         // [vectors][4 N]
+  float* w_proj = nullptr;                    // (H, P), as ColumnPanels
+  Precision precision = Precision::kFloat32;  // of the matrices. Only packed weights have another
 };
 
 // Rows are numbered by visit, then by sequence.

@@ -178,7 +178,7 @@ def run(
     `tensors` and `options` hold the struct's fields by name, outputs included; None is absent.
     A buffer that the call writes, such as `saved`, is added to `tensors` if it is missing.
     `sources` holds the arrays behind an opaque buffer, which only a recording reads: z and c0
-    for `saved` in backward, and the weights for `packed`.
+    for `saved` in backward, and the weights and their `precision` for `packed`.
     """
     if not observers:
         execute(entry, place, tensors, options, fsa, max_scratch_bytes)

@@ -122,6 +122,7 @@ def _parse(content: Any) -> Manifest:
     if entry is None:
         raise ValueError(f"unknown operation {manifest.operation!r}")
     options = {name for name, each in entry.inputs.items() if not (each.dtypes or "." in name)}
+    options |= {"precision"} if "packed" in entry.inputs else set()
     for name, value in manifest.options.items():
         is_real = name in options and entry.inputs[name].holds == "real"
         if name not in options - {"stream"} or type(value) is not (float if is_real else int):

@@ -32,6 +32,7 @@ from nativeops._debug.manifest import (
 )
 from nativeops._ops.automata import Status
 from nativeops._ops.fsa import arrays_behind
+from nativeops._ops.packed import PRECISIONS
 
 DEFAULT_MAX_BYTES = 1 << 30
 _DUMP_HEADER_BYTES = 96  # at most, for the ranks and dtypes of a call
@@ -81,6 +82,7 @@ def _inputs(call: Call) -> dict[str, tuple[Place, Any]]:
     if "z" in call.sources:
         given.pop("saved", None)
     given |= {name: array for name, array in call.sources.items() if array is not None}
+    given.pop("precision", None)
     inputs = {name: (call.place, array) for name, array in given.items() if array is not None}
     # Inference may write its final state over its first.
     for first, final in (("y0", "y_final"), ("c0", "c_final")):
@@ -197,6 +199,9 @@ class Recording:
 def _describe(call: Call, error: str | None) -> Manifest:
     info = describe_context(call.place)
     file, line = _caller()
+    options = {name: +value for name, value in call.options.items()}  # flags become 0 and 1
+    if precision := PRECISIONS[call.sources.get("precision", "float32")]:
+        options["precision"] = precision
     return Manifest(
         operation=call.entry.name,
         release=VERSION,
@@ -209,7 +214,7 @@ def _describe(call: Call, error: str | None) -> Manifest:
         line=line,
         pid=os.getpid(),
         time=datetime.now(timezone.utc).isoformat(timespec="milliseconds"),
-        options={name: +value for name, value in call.options.items()},  # flags become 0 and 1
+        options=options,
         max_scratch_bytes=call.max_scratch_bytes,
         error=error,
     )

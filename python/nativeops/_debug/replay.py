@@ -28,6 +28,7 @@ from nativeops._debug.manifest import (
     read_manifest,
 )
 from nativeops._ops.fsa import convert_arrays, prepare
+from nativeops._ops.packed import PACK, WEIGHTS
 
 DEFAULT_TOLERANCE = 1e-4
 # The outputs of a call that raised have shapes but no files. Real ones are at most H times the
@@ -55,7 +56,8 @@ def evaluate(
     """Runs one call from host arrays, unobserved. Gives its outputs and the seconds it took.
 
     `inputs` holds automata under the names in FSA_FIELDS. A backward call without `saved` gets
-    it from a forward call on its inputs. `outputs` gives the shapes and is overwritten.
+    it from a forward call on its inputs. With the option `precision` the weights are packed.
+    `outputs` gives the shapes and is overwritten.
     """
     entry = ENTRIES[operation]
     arrays = {key: inputs[name] for name, key in FSA_FIELDS.items() if name in inputs}
@@ -65,6 +67,12 @@ def evaluate(
         for name, array in {**inputs, **outputs}.items()
         if name not in FSA_FIELDS
     }
+    if "precision" in options:
+        options = dict(options)
+        weights = {name: tensors.pop(name, None) for name in WEIGHTS}
+        how = {"gate_order": options.get("gate_order", 0), "precision": options.pop("precision")}
+        execute(PACK, place, weights, how, checking=False)
+        tensors["packed"] = weights["packed"]
     if operation == "lstm_backward" and "saved" not in tensors:
         forward = {name: tensors.get(name) for name in ENTRIES["lstm_forward"].inputs}
         forward["y"] = place.from_numpy(np.empty_like(inputs["y"])) if "y" in inputs else None

@@ -19,10 +19,11 @@ from nativeops._debug.manifest import FSA_FIELDS
 from nativeops._debug.replay import difference, evaluate
 from nativeops._ops.builders import batch_fsas, ctc_fsa, hmm_fsa, staircase_fsa
 from nativeops._ops.fsa import Fsa
-from nativeops._ops.packed import WEIGHTS, pack
+from nativeops._ops.packed import PRECISIONS
 
 TOLERANCE = 2e-5  # the automata's stated 1e-5, and as much for float32 sums of gradients
 _FWDBWD_FACTOR = 10  # its stated bound is ten times the others'
+_PRECISION_FACTORS = (1, 100, 1500)  # likewise, for packed weights
 
 
 @dataclass
@@ -87,7 +88,9 @@ def _lstm_cases(rng: np.random.Generator, proj_size: int = 0) -> Iterator[Case]:
         if variant == "lstm2":
             inference = options | {"training": 0}
             yield Case(f"lstm2 inference{suffix}", "lstm_forward", inputs, inference, outputs)
-            yield Case(f"lstm2 packed{suffix}", "lstm_forward", inputs, inference, outputs)
+            for name, precision in PRECISIONS.items():
+                packed = inference | {"precision": precision}
+                yield Case(f"lstm2 packed {name}{suffix}", "lstm_forward", inputs, packed, outputs)
         inputs = inputs | _pick(known, "y d_y d_y_final d_c_final")
         gradients = _pick(truth, f"{d_data} {d_weights} d_y0 d_c0")
         yield Case(f"{variant} backward{suffix}", "lstm_backward", inputs, options, gradients)
@@ -215,18 +218,16 @@ def _check(backend: str, place: Place, case: Case) -> Check:
         else np.full(a.shape, np.nan, a.dtype if a.itemsize == 2 else np.float32)
         for name, a in case.expected.items()
     }
-    inputs = dict(case.inputs)
     try:
-        if "packed" in case.name:
-            inputs["packed"] = pack(place, {k: inputs.pop(k, None) for k in WEIGHTS}, "gifo")
-        outputs, _ = evaluate(case.operation, place, inputs, blanks, case.options)
+        outputs, _ = evaluate(case.operation, place, case.inputs, blanks, case.options)
     except (ValueError, TypeError, RuntimeError, MemoryError) as error:
         return Check(backend, case.name, math.inf, str(error))
     errors = {name: difference(outputs[name], case.expected[name]) for name in outputs}
     if "fwdbwd" in errors:
         errors["fwdbwd"] /= _FWDBWD_FACTOR
     worst = max(errors, key=errors.__getitem__)
-    return Check(backend, case.name, errors[worst], f"in {worst}")
+    factor = _PRECISION_FACTORS[int(case.options.get("precision", 0))]
+    return Check(backend, case.name, errors[worst] / factor, f"in {worst}")
 
 
 def _check_gpu(device: int, cases: list[Case]) -> Iterator[Check]:

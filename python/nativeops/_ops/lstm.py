@@ -113,7 +113,8 @@ def _forward(
     # Without c0, so that a wrong one is not taken for H.
     out = outputs_for(_FORWARD, HOST, ("y", "y_final", "c_final"), tensors | weights | {"c0": None})
     tensors |= out | (weights if packed is None else {"packed": packed._buffer})
-    run(_FORWARD, HOST, tensors, options, sources=None if packed is None else weights)
+    behind = None if packed is None else weights | {"precision": packed.precision}
+    run(_FORWARD, HOST, tensors, options, sources=behind)
     if not options["training"]:
         return LstmResult(**out, saved_bytes=0)
 

@@ -12,6 +12,7 @@ from nativeops._ops import pickling
 
 PACK = ENTRIES["lstm_pack"]
 WEIGHTS = tuple(name for name, argument in PACK.inputs.items() if argument.dtypes)
+PRECISIONS = PACK.inputs["precision"].choices
 
 
 def convert_weights(values: dict[str, Any]) -> dict[str, Any]:
@@ -22,9 +23,12 @@ def convert_weights(values: dict[str, Any]) -> dict[str, Any]:
     return weights
 
 
-def pack(place: Place, weights: Mapping[str, Any], gate_order: str) -> Any:
+def pack(
+    place: Place, weights: Mapping[str, Any], gate_order: str, precision: str = "float32"
+) -> Any:
     """The `packed` buffer for the weights, as an array of a place on the CPU."""
-    tensors, options = arguments_for(PACK, place, {**weights, "gate_order": gate_order})
+    values = {**weights, "gate_order": gate_order, "precision": precision}
+    tensors, options = arguments_for(PACK, place, values)
     execute(PACK, place, tensors, options)
     return tensors["packed"]
 
@@ -40,17 +44,23 @@ class PackedLstmWeights:
         b: ArrayLike | None = None,
         w_proj: ArrayLike | None = None,
         gate_order: str = "gifo",
+        precision: str = "float32",
     ) -> None:
-        self._gate_order = gate_order
+        self._gate_order, self._precision = gate_order, precision
         # Backward, pickles and recordings need the plain weights.
         weights = convert_weights({"w": w, "w_in": w_in, "b": b, "w_proj": w_proj})
         self._weights = {name: array.copy("K") for name, array in weights.items()}
-        self._buffer = pack(HOST, self._weights, gate_order)
+        self._buffer = pack(HOST, self._weights, gate_order, precision)
 
     @property
     def gate_order(self) -> str:
         """The gate order of the weights, and so of every call that uses them."""
         return self._gate_order
+
+    @property
+    def precision(self) -> str:
+        """How the packed weights are held: "float32", "float16" or "int8"."""
+        return self._precision
 
     @property
     def cells(self) -> int:
@@ -63,18 +73,22 @@ class PackedLstmWeights:
         return len(self._weights["w_in"]) if "w_in" in self._weights else None
 
     def __getstate__(self) -> dict[str, Any]:
-        version = 2 if "w_proj" in self._weights else 1
-        return pickling.state_of(self._weights, version) | {"gate_order": self._gate_order}
+        version = 2 if "w_proj" in self._weights or self._precision != "float32" else 1
+        options = {"gate_order": self._gate_order, "precision": self._precision}
+        return pickling.state_of(self._weights, version) | options
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         arrays = pickling.arrays_of("PackedLstmWeights", state, newest=2)
-        PackedLstmWeights.__init__(self, gate_order=state["gate_order"], **arrays)
+        precision = state.get("precision", "float32")
+        PackedLstmWeights.__init__(
+            self, gate_order=state["gate_order"], precision=precision, **arrays
+        )
 
     def __repr__(self) -> str:
         projection = f" proj_size={len(self._weights['w'])}" if "w_proj" in self._weights else ""
         return (
             f"<PackedLstmWeights cells={self.cells} inputs={self.inputs}{projection} "
-            f"gate_order={self._gate_order!r}>"
+            f"gate_order={self._gate_order!r} precision={self._precision!r}>"
         )
 
 
@@ -88,10 +102,14 @@ def pack_lstm_weights(
     b: ArrayLike | None = None,
     w_proj: ArrayLike | None = None,
     gate_order: str = "gifo",
+    precision: str = "float32",
 ) -> PackedLstmWeights:
     """Packs weights once, for streaming and for decoders that go frame by frame.
 
     Pass the result to `lstm2` as `w`. It stands in for `w`, `w_in`, `b`, `w_proj` and
-    `gate_order`, in training too.
+    `gate_order`, in training too. With a `precision` of "float16" or "int8" it is faster and less
+    exact, and serves only calls with `training=False`.
     """
-    return PackedLstmWeights(w, w_in=w_in, b=b, w_proj=w_proj, gate_order=gate_order)
+    return PackedLstmWeights(
+        w, w_in=w_in, b=b, w_proj=w_proj, gate_order=gate_order, precision=precision
+    )

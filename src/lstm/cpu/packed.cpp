@@ -2,10 +2,12 @@
 
 #include <cstring>
 
+#include "src/lstm/cpu/narrow.h"
+
 namespace nops::cpu {
 namespace {
 
-constexpr uint64_t kPackedMagic = 0x324b435053504f4e;  // "NOPSPCK2"
+constexpr uint64_t kPackedMagic = 0x334b435053504f4e;  // "NOPSPCK3"
 
 struct Header {
   uint64_t magic;
@@ -16,7 +18,8 @@ struct Header {
   int64_t output_width;
   int32_t has_w_in;
   int32_t has_w_proj;
-  int64_t has_bias;
+  int32_t has_bias;
+  Precision precision;
 };
 static_assert(sizeof(Header) == 64, "the panels start at a cache line");
 
@@ -24,7 +27,7 @@ static_assert(sizeof(Header) == 64, "the panels start at a cache line");
 LstmPanels lay_out(Arena& arena, const Header& header) {
   arena.take<Header>(1);
   return take_panels(arena, {header.cells, header.input_width, header.output_width,
-                             header.has_w_in != 0, header.has_w_proj != 0});
+                             header.has_w_in != 0, header.has_w_proj != 0, header.precision});
 }
 
 int64_t bytes_for(const Header& header) {
@@ -33,7 +36,7 @@ int64_t bytes_for(const Header& header) {
   return arena.buffer_bytes();
 }
 
-Header header_for(const LstmWeights& weights, int64_t lanes) {
+Header header_for(const LstmWeights& weights, Precision precision, int64_t lanes) {
   return {kPackedMagic,
           lanes,
           weights.gates.g,
@@ -42,34 +45,44 @@ Header header_for(const LstmWeights& weights, int64_t lanes) {
           weights.output_width,
           weights.w_in.present ? 1 : 0,
           weights.w_proj.present ? 1 : 0,
-          weights.b.present ? 1 : 0};
+          weights.b.present ? 1 : 0,
+          precision};
 }
 
 }  // namespace
 
 LstmPanels take_panels(Arena& arena, const PanelShape& shape) {
   const int64_t columns = 4 * round_up(shape.cells, kMaxLanes);
-  LstmPanels panels;
-  panels.w = arena.take<float>(shape.output_width, columns);
+  const auto take = [&](int64_t depth, int64_t width) {
+    return arena.take<float>(stored_depth(depth, shape.precision), width);
+  };
+  LstmPanels panels = {.w = take(shape.output_width, columns), .precision = shape.precision};
   if (shape.has_w_in) {
-    panels.w_in = arena.take<float>(shape.input_width, columns);
+    panels.w_in = take(shape.input_width, columns);
     panels.b = arena.take<float>(columns);
   }
   if (shape.has_w_proj) {
-    panels.w_proj = arena.take<float>(shape.cells, round_up(shape.output_width, kMaxLanes));
+    const int64_t grain = (shape.precision == Precision::kFloat32 ? 1 : 4) * kMaxLanes;
+    panels.w_proj = take(shape.cells, round_up(shape.output_width, grain));
   }
   return panels;
 }
 
-int64_t packed_bytes(const LstmWeights& weights) { return bytes_for(header_for(weights, 0)); }
+int64_t packed_bytes(const LstmWeights& weights, Precision precision) {
+  return bytes_for(header_for(weights, precision, 0));
+}
 
-void pack(const KernelTable& kernels, const LstmWeights& weights, Buffer packed) {
-  const Header header = header_for(weights, kernels.lanes);
+void pack(const KernelTable& kernels, const LstmWeights& weights, Precision precision,
+          Buffer packed) {
+  check_range(weights, precision);
+  const Header header = header_for(weights, precision, kernels.lanes);
   // Vectors narrower than the widest leave some padding unwritten.
   std::memset(packed.data, 0, bytes_for(header));
   std::memcpy(packed.data, &header, sizeof(header));
   Arena arena(16, packed.data);
-  kernels.lstm_pack(weights, lay_out(arena, header), {0, ceil_div(weights.cells, kernels.lanes)},
+  const LstmPanels panels = lay_out(arena, header);
+  if (precision != Precision::kFloat32) return pack_narrow(weights, panels, kernels.lanes);
+  kernels.lstm_pack(weights, panels, {0, ceil_div(weights.cells, kernels.lanes)},
                     {0, ceil_div(weights.output_width, kernels.lanes)});
 }
 
@@ -80,6 +93,11 @@ LstmPanels packed_panels(const KernelTable& kernels, const LstmParams& params) {
   }
   if (header->lanes != kernels.lanes) {
     fail(NOPS_ERROR_BUFFER, "packed was made for another SIMD path; pack with this context");
+  }
+  if (params.training && header->precision != Precision::kFloat32) {
+    fail(NOPS_ERROR_VALUE, "packed holds ",
+         header->precision == Precision::kInt8 ? "int8" : "float16",
+         " weights, which serve inference only, but training is set");
   }
   if (header->candidate_block != params.gates.g) {
     fail(NOPS_ERROR_VALUE, "packed was made for the other gate_order");

@@ -12,11 +12,13 @@ struct PanelShape {
   int64_t output_width;
   bool has_w_in;
   bool has_w_proj;
+  Precision precision = Precision::kFloat32;
 };
 LstmPanels take_panels(Arena& arena, const PanelShape& shape);
 
-int64_t packed_bytes(const LstmWeights& weights);
-void pack(const KernelTable& kernels, const LstmWeights& weights, Buffer packed);
+int64_t packed_bytes(const LstmWeights& weights, Precision precision);
+void pack(const KernelTable& kernels, const LstmWeights& weights, Precision precision,
+          Buffer packed);
 
 // The panels in params.packed. Refuses a buffer that was packed for another call or SIMD path.
 LstmPanels packed_panels(const KernelTable& kernels, const LstmParams& params);

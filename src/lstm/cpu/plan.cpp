@@ -174,7 +174,8 @@ int64_t recurrent_depth(const LstmParams& p) { return (p.has_w_proj ? 5 : 4) * p
 
 // The split with the fewest cycles per frame, by a rough model of one core: it multiplies one
 // vector a cycle, and has to fetch its weights from some cache on every frame.
-LstmSplit choose_split(const LstmParams& p, int64_t rows, int64_t lanes, const Team& team) {
+LstmSplit choose_split(const LstmParams& p, Precision precision, int64_t rows, int64_t lanes,
+                       const Team& team) {
   constexpr double kLevel2BytesPerCycle = 32;
   constexpr double kLevel3BytesPerCycle = 16;
   constexpr double kGateCycles = 100;
@@ -184,8 +185,10 @@ LstmSplit choose_split(const LstmParams& p, int64_t rows, int64_t lanes, const T
   const int64_t vectors = ceil_div(p.cells, lanes);
   const double fill =
       static_cast<double>(rows) / static_cast<double>(std::max<int64_t>(1, p.visits * p.sequences));
-  const auto depth = static_cast<double>(recurrent_depth(p));
-  const double input_depth = p.backward ? 0 : static_cast<double>(4 * p.input_width);
+  const auto words = static_cast<double>(stored_depth(recurrent_depth(p), precision));
+  const double steps = precision == Precision::kInt8 ? 0.25 : 1;  // of a vector, for each weight
+  const double depth = steps * static_cast<double>(recurrent_depth(p));
+  const double input_depth = p.backward ? 0 : steps * static_cast<double>(4 * p.input_width);
   LstmSplit best;
   double fewest = INFINITY;
   for (int32_t members = 1; members <= std::min<int64_t>(threads, vectors); ++members) {
@@ -193,7 +196,7 @@ LstmSplit choose_split(const LstmParams& p, int64_t rows, int64_t lanes, const T
     if (members > 1) groups = std::min<int64_t>(groups, kMaxGroups);
     const auto own_vectors = static_cast<double>(ceil_div(vectors, members));
     const double own_rows = fill * static_cast<double>(ceil_div(p.sequences, groups));
-    const double bytes = own_vectors * depth * static_cast<double>(4 * lanes);
+    const double bytes = own_vectors * words * static_cast<double>(4 * lanes);
     const double fetching = bytes / (bytes <= 0.75 * level2_cache_bytes() ? kLevel2BytesPerCycle
                                                                           : kLevel3BytesPerCycle);
     const double multiplying = own_rows * own_vectors * depth;
@@ -243,10 +246,11 @@ void run_lstm(LstmParams params, Buffer scratch, const KernelTable& kernels, con
   // In multiply-adds. Fetching or packing the weights counts as two more rows.
   constexpr double kWorkPerThread = 1 << 16;
   const int64_t rows = work.rows.begin[params.visits];
+  const int64_t depth = recurrent_depth(params) + 4 * params.input_width;
   const double total = static_cast<double>((rows + 2) * params.cells) *
-                       static_cast<double>(recurrent_depth(params) + 4 * params.input_width + 100);
+                       static_cast<double>(stored_depth(depth, work.panels.precision) + 100);
   run_team(threads_for(total, kWorkPerThread, threads), [&](const Team& team) {
-    const LstmSplit split = choose_split(params, rows, kernels.lanes, team);
+    const LstmSplit split = choose_split(params, work.panels.precision, rows, kernels.lanes, team);
     (params.backward ? kernels.lstm_backward : kernels.lstm_forward)(params, work, split, team);
   });
 }

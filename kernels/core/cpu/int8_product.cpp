@@ -1,0 +1,157 @@
+// Rows times an int8 panel:
+//
+//   q[r][k] = round(a[r][k] / s[r]),  s[r] = max |a[r]| / 127
+//   c[r][j] = s[r] scale[j] (the sum over k of q[r][k] weights[k][j])
+//
+// The sum is exact, so it is the same on every path, with or without dot-product instructions.
+// A lane holds one column, and takes four values of k at a time.
+#include "kernels/core/cpu/int8_product.h"
+
+#include <array>
+#include <utility>
+
+#include "kernels/core/cpu/dot_products.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace nops::cpu::NOPS_SIMD {
+namespace {
+
+using IntVec = hn::Vec<Ints>;
+
+constexpr bool kIsWide = HWY_TARGET != HWY_AVX2 && HWY_TARGET != HWY_SCALAR;  // 32 registers
+// VNNI multiplies unsigned by signed bytes, so the rows get 128 added, which the sums start
+// without.
+constexpr bool kDotIsUnsigned = HWY_TARGET == HWY_AVX3;
+
+// sum + the four products of a's and w's bytes, in each lane. The dot-product instructions are
+// written out, so that the rest of the path stays within what each of its CPUs has.
+template <bool HasDot>
+HWY_INLINE IntVec add_products(IntVec sum, IntVec a, IntVec w) {
+#if HWY_TARGET == HWY_AVX3
+  if (HasDot) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(w.raw));
+    return sum;
+  }
+  // With a's sign moved to w, a pair of products stays below 2^15 and cannot saturate.
+  const __m512i signed_w =
+      _mm512_mask_sub_epi8(w.raw, _mm512_movepi8_mask(a.raw), _mm512_setzero_si512(), w.raw);
+  const __m512i pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(a.raw), signed_w);
+  return sum + IntVec{_mm512_madd_epi16(pairs, _mm512_set1_epi16(1))};
+#elif HWY_TARGET == HWY_AVX2
+  const __m256i pairs =
+      _mm256_maddubs_epi16(_mm256_abs_epi8(a.raw), _mm256_sign_epi8(w.raw, a.raw));
+  return sum + IntVec{_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))};
+#elif HWY_TARGET == HWY_SCALAR
+  for (int shift = 0; shift < 32; shift += 8) {
+    sum.raw += static_cast<int8_t>(a.raw >> shift) * static_cast<int8_t>(w.raw >> shift);
+  }
+  return sum;
+#else
+  if (HasDot) {
+#if !defined(__ARM_FEATURE_DOTPROD)
+    asm volatile(".arch armv8.2-a+dotprod");
+#endif
+    asm volatile("sdot %0.4s, %1.16b, %2.16b" : "+w"(sum.raw) : "w"(a.raw), "w"(w.raw));
+    return sum;
+  }
+  const int8x16_t left = vreinterpretq_s8_s32(a.raw);
+  const int8x16_t right = vreinterpretq_s8_s32(w.raw);
+  const int16x8_t pairs =
+      vpaddq_s16(vmull_s8(vget_low_s8(left), vget_low_s8(right)), vmull_high_s8(left, right));
+  return IntVec{vpadalq_s16(sum.raw, pairs)};
+#endif
+}
+
+struct QuantisedRows {
+  const uint8_t* bytes;
+  int64_t pitch;
+  const float* scales;
+};
+
+template <bool HasDot, int Rows>
+void multiply_tile(QuantisedRows a, const Panel& panel, float* const* c, int64_t column) {
+  const int64_t quads = ceil_div(panel.depth, 4);
+  const float* scales = panel.weights + quads * kPanelColumns;
+  const auto integers = [](const float* at) NOPS_LAMBDA { return hn::BitCast(Ints(), load(at)); };
+  IntVec sum[Rows][kPanelVectors];
+#pragma GCC unroll 4
+  for (int j = 0; j < kPanelVectors; ++j) {
+    const IntVec first =
+        HasDot && kDotIsUnsigned ? integers(scales + kPanelColumns + j * kLanes) : hn::Zero(Ints());
+#pragma GCC unroll 6
+    for (int r = 0; r < Rows; ++r) sum[r][j] = first;
+  }
+  const float* weights = panel.weights;
+  for (int64_t quad = 0; quad < quads; ++quad, weights += kPanelColumns) {
+#pragma GCC unroll 6
+    for (int r = 0; r < Rows; ++r) {
+      int32_t four = 0;
+      std::memcpy(&four, a.bytes + r * a.pitch + 4 * quad, sizeof(four));
+      const IntVec left = hn::Set(Ints(), four);
+#pragma GCC unroll 4
+      for (int j = 0; j < kPanelVectors; ++j) {
+        sum[r][j] = add_products<HasDot>(sum[r][j], left, integers(weights + j * kLanes));
+      }
+    }
+  }
+#pragma GCC unroll 6
+  for (int r = 0; r < Rows; ++r) {
+#pragma GCC unroll 4
+    for (int j = 0; j < kPanelVectors; ++j) {
+      const Vec scaled = hn::ConvertTo(Floats(), sum[r][j]) * load(scales + j * kLanes);
+      store(scaled * splat(a.scales[r]), c[r] + column + j * kLanes);
+    }
+  }
+}
+
+// In tiles of nearly equal height, whose sums stay in registers.
+template <bool HasDot>
+void multiply_tiles(QuantisedRows a, int64_t rows, const Panel& panel, float* const* c,
+                    int64_t column) {
+  constexpr int kMostRows = HasDot ? 6 : kIsWide ? 4 : 2;
+  static constexpr auto kTiles = []<int... I>(std::integer_sequence<int, I...> /*all*/) {
+    return std::array{&multiply_tile<HasDot, I + 1>...};
+  }
+  (std::make_integer_sequence<int, kMostRows>());
+  for (int64_t tiles = ceil_div(rows, kMostRows), row = 0; tiles > 0; --tiles) {
+    const int64_t height = tiles == 1 ? rows - row : (rows - row) / tiles;
+    kTiles[height - 1]({a.bytes + row * a.pitch, a.pitch, a.scales + row}, panel, c + row, column);
+    row += height;
+  }
+}
+
+bool uses_dot() { return kIsWide && has_dot_products(); }
+
+}  // namespace
+
+void LeftRows::quantise(int64_t depth) {
+  // Adding it rounds to an integer, which the low byte then holds.
+  const Vec rounding = splat(0x1.8p23F + (kDotIsUnsigned && uses_dot() ? 128 : 0));
+  const hn::Rebind<uint8_t, Floats> narrow;
+  for (int64_t r = 0; r < count_; ++r) {
+    Vec largest = splat(0x1p-100F);  // so that its reciprocal is finite
+    Vec poison = splat(0);           // NaN if a value is not finite
+    for (int64_t k = 0; k < depth; k += kLanes) {
+      const Vec values = load_first(rows_[r] + k, depth - k);
+      largest = hn::Max(largest, hn::Abs(values));
+      poison = hn::MulAdd(values, splat(0), poison);
+    }
+    const float scale = max_of_lanes(largest) / 127;
+    scales_[r] = scale + sum_of_lanes(poison);
+    const Vec factor = splat(1 / scale);
+    for (int64_t k = 0; k < round_up(depth, 4); k += kLanes) {
+      const Vec rounded = load_first(rows_[r] + k, depth - k) * factor + rounding;
+      const IntVec low = hn::And(hn::BitCast(Ints(), rounded), hn::Set(Ints(), 0xff));
+      hn::StoreU(hn::DemoteTo(narrow, low), narrow, bytes_ + r * pitch_for(depth) + k);
+    }
+  }
+}
+
+void LeftRows::multiply_int8(const Panel& panel, float* const* c, int64_t column) const {
+  const QuantisedRows a = {bytes_, pitch_for(panel.depth), scales_};
+  if (uses_dot()) return multiply_tiles<kIsWide>(a, count_, panel, c, column);
+  multiply_tiles<false>(a, count_, panel, c, column);
+}
+
+}  // namespace nops::cpu::NOPS_SIMD
+HWY_AFTER_NAMESPACE();
