@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nativeops._core.calls import call
 from nativeops._ops.automata import Status
-from nativeops.torch._ctc import padded_targets, with_pytorch_names
+from nativeops.torch._ctc import PYTORCH_NAMES, padded_targets
 from nativeops.torch._operator import Operator, Values
 from nativeops.torch._place import TorchPlace
 from nativeops.torch._tensors import Integers, admit, as_tensor, budget, floats, integer
@@ -135,12 +135,10 @@ def forced_align(
     targets = as_tensor("targets", targets)
     lengths = as_tensor("input_lengths", input_lengths)
     counts = as_tensor("target_lengths", target_lengths)
-    try:
+    with PYTORCH_NAMES:
         path = ctc_align(
             scores.transpose(0, 1), targets, lengths, counts, kind="log_prob", blank=blank
         )
-    except (ValueError, TypeError) as error:
-        raise with_pytorch_names(error) from None
     for b, status in enumerate(path.status.tolist()):
         if status != Status.OK:
             target = targets[b] if counts is None else targets[b, : int(counts[b])]

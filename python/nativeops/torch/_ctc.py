@@ -1,8 +1,5 @@
 """The replacement for torch.nn.functional.ctc_loss, and its operators."""
 
-import re
-from collections.abc import Mapping
-
 import torch
 from torch import Tensor, nn
 
@@ -10,25 +7,16 @@ from nativeops._core.calls import call
 from nativeops._core.convert import flag
 from nativeops.torch import _tensors
 from nativeops.torch._loss import Loss, zeroed_infinity
+from nativeops.torch._names import Renamed
 from nativeops.torch._operator import Values
 from nativeops.torch._place import TorchPlace
 from nativeops.torch._tensors import Integers, as_tensor, budget, floats, integer, option, scalar
 
 REDUCTIONS = ("none", "mean", "sum")
-_PYTORCH_NAMES = {
-    "scores": "log_probs",
-    "lengths": "input_lengths",
-    "target_lens": "target_lengths",
-}
+PYTORCH_NAMES = Renamed(scores="log_probs", lengths="input_lengths", target_lens="target_lengths")
 # From this many labels on, passes over the scores cost more than the sweeps. Then a float32 copy of
 # a 16-bit gradient is dearer than computing it anew, should d_loss turn out not to be ones.
 _MANY_LABELS = 512
-
-
-def with_pytorch_names(error: Exception, names: Mapping[str, str] = _PYTORCH_NAMES) -> Exception:
-    """The error, with C's names of the arguments replaced in its message."""
-    error.args = (re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(error)),)
-    return error
 
 
 def padded_targets(targets: Tensor, target_lens: Tensor) -> Tensor:
@@ -68,10 +56,8 @@ class _Ctc(Loss):
         return is_narrow and (given["d_loss"] is not None or scores.shape[-1] >= _MANY_LABELS)
 
     def compute(self, given: Values, place: TorchPlace, outputs: Values) -> None:
-        try:
+        with PYTORCH_NAMES:
             self._compute(given, place, outputs)
-        except (ValueError, TypeError) as error:
-            raise with_pytorch_names(error) from None
 
     def _compute(self, given: Values, place: TorchPlace, outputs: Values) -> None:
         loss, counts = outputs["loss"], _tensors.int32("target_lens", given["target_lens"])

@@ -9,15 +9,16 @@ from torch import Tensor
 from nativeops._core.calls import call, is_recording
 from nativeops._core.context import is_checked
 from nativeops._core.convert import flag
-from nativeops.torch._ctc import REDUCTIONS, with_pytorch_names
+from nativeops.torch._ctc import REDUCTIONS
 from nativeops.torch._loss import scaled, zeroed_infinity
+from nativeops.torch._names import Renamed
 from nativeops.torch._operator import Operator, Values, kept
 from nativeops.torch._place import TorchPlace
 from nativeops.torch._tensors import Integers, admit, budget, option
 from nativeops.torch._transducer import check_on_host, counted_from_the_end, target_rows
 
 _INPUTS = ("encoder", "predictor", "weight", "bias")
-_PYTORCH_NAMES = {"target_lens": "target_lengths"}
+_PYTORCH_NAMES = Renamed(target_lens="target_lengths")
 
 
 class _Joint(Operator):
@@ -37,11 +38,9 @@ class _Joint(Operator):
     def compute(self, given: Values, place: TorchPlace, outputs: Values) -> None:
         if given["summed"] and given["d_loss"] is not None:
             given["d_loss"] = given["d_loss"].expand(len(given["encoder"]))
-        try:
+        with _PYTORCH_NAMES:
             check_on_host(given, place, given["encoder"].shape[1])
             loss = call(self.entry, place, given, outputs | {"loss": None})["loss"]
-        except (ValueError, TypeError) as error:
-            raise with_pytorch_names(error, _PYTORCH_NAMES) from None
         loss = zeroed_infinity(loss) if given["zero_infinity"] else loss
         outputs["loss"].copy_(loss.sum() if given["summed"] else loss)
 
@@ -110,7 +109,7 @@ def joint_rnnt_loss(
         activation: "tanh" or "relu".
     """
     option("reduction", reduction, REDUCTIONS)
-    try:
+    with _PYTORCH_NAMES:
         given = admit(
             _JOINT.entry,
             encoder=encoder,
@@ -124,8 +123,6 @@ def joint_rnnt_loss(
             monotonic=monotonic,
             delay_penalty=delay_penalty,
         )
-    except (ValueError, TypeError) as error:
-        raise with_pytorch_names(error, _PYTORCH_NAMES) from None
     loss: Tensor = _JOINT(
         **given,
         blank=counted_from_the_end(blank, weight.shape[0]),

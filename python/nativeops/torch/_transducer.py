@@ -7,17 +7,14 @@ from torch import Tensor, nn
 
 from nativeops._core.calls import call
 from nativeops._core.convert import flag
-from nativeops.torch._ctc import REDUCTIONS, padded_targets, with_pytorch_names
+from nativeops.torch._ctc import REDUCTIONS, padded_targets
 from nativeops.torch._loss import Loss, zeroed_infinity
+from nativeops.torch._names import Renamed
 from nativeops.torch._operator import Operator, Values
 from nativeops.torch._place import TorchPlace
 from nativeops.torch._tensors import Integers, admit, as_tensor, budget, integer, option, real
 
-_TORCHAUDIO_NAMES = {
-    "scores": "logits",
-    "lengths": "logit_lengths",
-    "target_lens": "target_lengths",
-}
+_TORCHAUDIO_NAMES = Renamed(scores="logits", lengths="logit_lengths", target_lens="target_lengths")
 
 
 class TransducerAlignResult(NamedTuple):
@@ -70,11 +67,9 @@ class _Transducer(Loss):
         share = 1 / max(len(loss), 1)
         if given["for_mean"]:
             given["d_loss"] = torch.full_like(loss, share) if d_loss is None else share * d_loss
-        try:
+        with _TORCHAUDIO_NAMES:
             check_on_host(given, place, given["scores"].shape[1])
             call(self.entry, place, given, outputs)
-        except (ValueError, TypeError) as error:
-            raise with_pytorch_names(error, _TORCHAUDIO_NAMES) from None
         if given["for_mean"]:
             loss *= share
 
@@ -135,7 +130,7 @@ def rnnt_loss(
         max_scratch_bytes: A memory budget, which is met by taking fewer sequences at once.
     """
     option("reduction", reduction, REDUCTIONS)
-    try:
+    with _TORCHAUDIO_NAMES:
         given = admit(
             _LOSS.entry,
             scores=logits,
@@ -147,8 +142,6 @@ def rnnt_loss(
             sigma=sigma,
             delay_penalty=delay_penalty,
         )
-    except (ValueError, TypeError, NotImplementedError) as error:
-        raise with_pytorch_names(error, _TORCHAUDIO_NAMES) from None
     labels = logits.shape[3] - (0 if durations is None else given["durations"].numel())
     loss: Tensor = _LOSS(
         **given,
