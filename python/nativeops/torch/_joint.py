@@ -12,7 +12,7 @@ from nativeops._core.convert import flag
 from nativeops.torch._ctc import REDUCTIONS
 from nativeops.torch._loss import scaled, zeroed_infinity
 from nativeops.torch._names import Renamed
-from nativeops.torch._operator import Operator, Values, kept
+from nativeops.torch._operator import Operator, Values, in_transform, kept
 from nativeops.torch._place import TorchPlace
 from nativeops.torch._tensors import Integers, admit, budget, option
 from nativeops.torch._transducer import check_on_host, counted_from_the_end, target_rows
@@ -45,9 +45,10 @@ class _Joint(Operator):
         outputs["loss"].copy_(loss.sum() if given["summed"] else loss)
 
     def request(self, given: Values, is_direct: bool) -> None:
+        is_early = given["summed"] and not in_transform()
         for name in _INPUTS:
             needs_gradient = given[name] is not None and given[name].requires_grad
-            given[f"for_{name}"] = given["summed"] and needs_gradient
+            given[f"for_{name}"] = is_early and needs_gradient
 
     def keep(self, ctx: Any, given: Values, outputs: Values) -> None:
         gradients = {name: each for name, each in outputs.items() if name != "loss"}
@@ -58,8 +59,9 @@ class _Joint(Operator):
         d_loss, given = gradients["d_loss"], kept(ctx)
         if d_loss is None:
             return {}
+        is_early = all(given[f"for_{name}"] for name in needed)
         # Those three are to see the call of backward.
-        if given["summed"] and not (torch.is_grad_enabled() or is_checked() or is_recording()):
+        if is_early and not (torch.is_grad_enabled() or is_checked() or is_recording()):
             return {f"d_{name}": scaled(given[f"d_{name}"], d_loss) for name in needed}
         assert self.gradient
         flags = {f"for_{name}": name in needed for name in _INPUTS}

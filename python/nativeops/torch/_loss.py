@@ -9,7 +9,7 @@ from torch import Tensor
 from nativeops._core.calls import execute, is_recording
 from nativeops._core.context import is_checked
 from nativeops._core.descriptions import ENTRIES
-from nativeops.torch._operator import Operator, Values, kept
+from nativeops.torch._operator import Operator, Values, in_transform, kept
 from nativeops.torch._place import TorchPlace
 
 
@@ -20,6 +20,8 @@ class Loss(Operator):
         scores, weights = given["scores"], given.get("weights")
         # Edge counts are summed over sequences, each times its d_loss, so they wait for backward.
         given["gradient"] = weights is None or not weights.requires_grad
+        if in_transform():  # its backward is itself tracked, so it has to call the operator
+            given["gradient"] = False
         # A rounded gradient serves only a d_loss of ones, which a GPU or a tracer cannot tell.
         if self.rounds_gradient(given) and not (is_direct and scores.is_cpu):
             given["gradient"] = False

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from nativeops._ops.packed import PACK, pack
 from nativeops.torch._lstm_operator import FORWARD, LSTM
+from nativeops.torch._operator import in_transform
 from nativeops.torch._place import TorchPlace
 from nativeops.torch._tensors import Integers, admit, scalar
 
@@ -35,7 +36,7 @@ def packed_copy(weights: Weights, gate_order: str) -> Weights:
     """A copy that later changes to the weights do not reach, and that gradients pass through."""
     w, w_in, b = (None if each is None else each.clone() for each in weights[:3])
     assert w is not None
-    if not w.is_cpu:
+    if not w.is_cpu or in_transform():  # whose tensors have no memory for C to read
         return Weights(w, w_in, b)
     arrays = {"w": w, "w_in": w_in, "b": b}
     return Weights(w, w_in, b, pack(TorchPlace(w.device), arrays, gate_order))

@@ -11,14 +11,20 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
 
 from nativeops._core import calls
 from nativeops._core.descriptions import ENTRIES
 from nativeops.torch._place import TorchPlace, advise_huge_pages
+from nativeops.torch._tensors import refuse_tangent
 
 Values: TypeAlias = dict[str, Any]
 
 _LIBRARY: Any = torch.library.Library("nativeops", "DEF")
+# Whether a transform of torch.func, such as grad or vmap, has yet to see the call.
+in_transform = torch._C._are_functorch_transforms_active
 
 
 class Operator:
@@ -56,6 +62,8 @@ class Operator:
         self._others = [each.name for each in arguments if "Tensor" not in str(each.type)]
         methods = {"forward": staticmethod(self._forward), "backward": staticmethod(self._backward)}
         self._function: Any = type(f"Nativeops_{name}_", (torch.autograd.Function,), methods)
+        methods["forward"] = staticmethod(self._forward_at_level)
+        self._function_at_level: Any = type(f"Nativeops_{name}_", (_SingleLevelFunction,), methods)
         _LIBRARY.impl(name, partial(self._kernel, True), "CPU")
         _LIBRARY.impl(name, partial(self._kernel, True), "CUDA")
         _LIBRARY.impl(name, partial(self._autograd_kernel, False), "Autograd")
@@ -125,20 +133,34 @@ class Operator:
             return self._overload(*values)  # type: ignore[no-any-return]
 
     def _autograd_kernel(self, is_direct: bool, *values: Any) -> tuple[Tensor, ...]:
+        if forward_ad._current_level >= 0:  # under jvp of grad, the tangents show only here
+            for name, value in zip(self.names, values, strict=True):
+                refuse_tangent(name, value)
         if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*values)):
             return self._below_autograd(values)
-        if torch._C._are_functorch_transforms_active():
-            raise NotImplementedError(
-                "torch.func's grad, vjp and jacrev do not work through nativeops: use backward(), "
-                "torch.autograd.grad or torch.autograd.functional.jacobian"
-            )
         given = dict(zip(self.names, values, strict=True))
         if self.gradient:
             self.request(given, is_direct)
-        return self._function.apply(*given.values())  # type: ignore[no-any-return]
+        if is_direct or not in_transform():
+            return self._function.apply(*given.values())  # type: ignore[no-any-return]
+        with enable_single_level_autograd_function():
+            return self._function_at_level.apply(*given.values())  # type: ignore[no-any-return]
+
+    def _forward_at_level(self, ctx: Any, *values: Any) -> tuple[Tensor, ...]:
+        """Forward for one of torch.func's nested levels, each of which calls the autograd kernel.
+
+        A Function turns differentiation off, which would hide the call from the outer levels.
+        """
+        with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
+            results = self._below_autograd(values)
+        return self._kept_for_backward(ctx, values, results)
 
     def _forward(self, ctx: Any, *values: Any) -> tuple[Tensor, ...]:
-        results = self._below_autograd(values)
+        return self._kept_for_backward(ctx, values, self._below_autograd(values))
+
+    def _kept_for_backward(
+        self, ctx: Any, values: tuple[Any, ...], results: tuple[Tensor, ...]
+    ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         if self.gradient:
             given = dict(zip(self.names, values, strict=True))
@@ -165,6 +187,6 @@ def _autograd_comes_first(values: list[Any]) -> bool:
         torch.compiler.is_compiling()
         or torch.is_inference_mode_enabled()
         or torch.overrides.has_torch_function(values)
-        or torch._C._are_functorch_transforms_active()
+        or in_transform()
         or torch._C._get_tracing_state() is not None
     )

@@ -50,11 +50,8 @@ def floats(
         raise ValueError(f"{name} must have {rank} dimension(s), got shape {tuple(value.shape)}")
     if like is not None and value.device != like.device:
         raise ValueError(f"{name} is on {value.device}, but the input is on {like.device}")
-    # An operator without a forward-mode formula would drop the tangent silently.
-    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(value).tangent is not None:
-        raise NotImplementedError(
-            f"{name} has a tangent, but nativeops has no forward-mode formula"
-        )
+    if forward_ad._current_level >= 0:
+        refuse_tangent(name, value)
     if value.dtype is torch.float32:
         return value
     if value.dtype not in (torch.float16, torch.bfloat16):
@@ -63,6 +60,14 @@ def floats(
             "float32, float16 or bfloat16: convert it with .float()"
         )
     return value if value.dtype in [TORCH_DTYPES[each] for each in dtypes] else value.float()
+
+
+def refuse_tangent(name: str, value: object) -> None:
+    """An operator without a forward-mode formula would drop the tangent silently."""
+    if isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None:
+        raise NotImplementedError(
+            f"{name} has a tangent, but nativeops has no forward-mode formula"
+        )
 
 
 @overload

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from torch import nn
+from torch import func, nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
@@ -129,13 +129,49 @@ def test_second_derivatives_are_an_error(loss_of):
         gradient.sum().backward()
 
 
+@every_device
+@pytest.mark.parametrize("loss_of", (LOSSES | ROUNDING).values(), ids=LOSSES | ROUNDING)
+@pytest.mark.filterwarnings("ignore:.*performance drop")
+def test_function_transforms_give_autograds_gradient(device, loss_of):
+    x = leaf(device).detach()
+    both = torch.stack([x, x.flip(0)])
+    expected = torch.stack(
+        [value_and_gradient(loss_of, each.clone().requires_grad_())[1] for each in both]
+    )
+    assert not torch.allclose(*expected)
+    torch.testing.assert_close(func.grad(loss_of)(x), expected[0])
+    torch.testing.assert_close(func.jacrev(loss_of)(x), expected[0])
+    torch.testing.assert_close(func.vmap(func.grad(loss_of))(both), expected)
+    torch.testing.assert_close(func.grad(lambda x: func.vmap(loss_of)(x).sum())(both), expected)
+    _, pull_back = func.vjp(loss_of, x)
+    for factor, tracked in [(2.0, False), (-4.0, True)]:
+        with torch.set_grad_enabled(tracked):
+            (actual,) = pull_back(torch.tensor(factor, device=device))
+        torch.testing.assert_close(actual, factor * expected[0])
+
+
 @every_loss
-def test_function_transforms_are_an_error_not_a_zero(loss_of):
+def test_autograd_and_outer_transforms_see_through_a_transform(loss_of):
+    def value(x):
+        return func.grad_and_value(loss_of)(x)[1]
+
+    x = leaf()
+    expected = value_and_gradient(loss_of, x)[1]
+    torch.testing.assert_close(value_and_gradient(value, x)[1], expected)
+    torch.testing.assert_close(func.grad(value)(x), expected)
+
+
+@every_loss
+@pytest.mark.filterwarnings("ignore:.*performance drop", "ignore:.*torch.jit")
+def test_other_transforms_are_an_error_not_a_zero(loss_of):
     x = leaf().detach()
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.jvp(loss_of, (x,), (x,))
-    with pytest.raises(RuntimeError):
-        torch.func.grad(loss_of)(x)
+    for function in (loss_of, func.grad(loss_of)):
+        with pytest.raises(NotImplementedError, match="forward-mode"):
+            func.jvp(function, (x,), (x,))
+    with pytest.raises(NotImplementedError, match="first derivatives"):
+        func.jacrev(func.grad(loss_of))(x)
+    with pytest.raises(NotImplementedError, match="first derivatives"):
+        func.grad(loss_of)(leaf()).sum().backward()
 
 
 @every_loss

@@ -89,20 +89,6 @@ def test_a_module_that_torchscript_skips_is_no_obstacle(x):
     assert torch.equal(torch.jit.script(SkipsTheLstm())(x), 2 * x)
 
 
-@every_function
-@pytest.mark.parametrize(
-    "transform",
-    [
-        lambda function, x: torch.func.grad(lambda x: function(x).sum())(x),
-        lambda function, x: torch.func.jacrev(function)(x),
-        torch.func.vjp,
-    ],
-)
-def test_gradient_transforms_say_what_to_do(function, transform, x):
-    with pytest.raises(NotImplementedError, match=r"use backward\(\), torch\.autograd\.grad"):
-        transform(function, x.detach())
-
-
 def test_offloading_saved_tensors_keeps_the_automata(x):
     def loss(weights):
         value = nt.full_sum_loss(
