@@ -17,6 +17,8 @@ from nativeops.torch._automata import (
     full_sum_loss,
     viterbi,
 )
+from nativeops.torch._cell import LSTMCell
+from nativeops.torch._convert import convert, restore
 from nativeops.torch._ctc import CTCLoss, ctc_loss
 from nativeops.torch._joint import joint_rnnt_loss
 from nativeops.torch._lstm import (
@@ -35,11 +37,13 @@ __all__ = [
     "CTCLoss",
     "CtcAlignResult",
     "FullSumResult",
+    "LSTMCell",
     "PackedLstmWeights",
     "RNNTLoss",
     "TokenSpan",
     "TransducerAlignResult",
     "ViterbiResult",
+    "convert",
     "ctc_align",
     "ctc_loss",
     "fast_baum_welch",
@@ -52,6 +56,7 @@ __all__ = [
     "lstm_lowmem",
     "merge_tokens",
     "pack_lstm_weights",
+    "restore",
     "rnnt_loss",
     "set_cuda_lstm_path",
     "transducer_align",
@@ -61,8 +66,8 @@ __all__ = [
 
 def _refuse_scripting(*_: object) -> NoReturn:
     raise RuntimeError(
-        "torch.jit.script cannot compile nativeops: use torch.compile or torch.jit.trace. For an "
-        "LSTM, you can script a torch.nn.LSTM that has loaded the state_dict"
+        "torch.jit.script cannot compile nativeops: use torch.compile or torch.jit.trace. For "
+        "LSTM, LSTMCell and CTCLoss, you can script nativeops.torch.restore(model)"
     )
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from nativeops._core.calls import call
 from nativeops._ops.automata import Status
 from nativeops.torch._ctc import PYTORCH_NAMES, padded_targets
+from nativeops.torch._names import Renamed
 from nativeops.torch._operator import Operator, Values
 from nativeops.torch._place import TorchPlace
 from nativeops.torch._tensors import Integers, admit, as_tensor, budget, floats, integer
@@ -135,7 +136,7 @@ def forced_align(
     targets = as_tensor("targets", targets)
     lengths = as_tensor("input_lengths", input_lengths)
     counts = as_tensor("target_lengths", target_lengths)
-    with PYTORCH_NAMES:
+    with Renamed(PYTORCH_NAMES):
         path = ctc_align(
             scores.transpose(0, 1), targets, lengths, counts, kind="log_prob", blank=blank
         )

@@ -1,11 +1,13 @@
 """The replacement for torch.nn.functional.ctc_loss, and its operators."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from nativeops._core.calls import call
 from nativeops._core.convert import flag
 from nativeops.torch import _tensors
+from nativeops.torch._composed import ctc_losses
+from nativeops.torch._fallback import as_fx_leaf, needs_pytorch
 from nativeops.torch._loss import Loss, zeroed_infinity
 from nativeops.torch._names import Renamed
 from nativeops.torch._operator import Values
@@ -13,7 +15,7 @@ from nativeops.torch._place import TorchPlace
 from nativeops.torch._tensors import Integers, as_tensor, budget, floats, integer, option, scalar
 
 REDUCTIONS = ("none", "mean", "sum")
-PYTORCH_NAMES = Renamed(scores="log_probs", lengths="input_lengths", target_lens="target_lengths")
+PYTORCH_NAMES = {"scores": "log_probs", "lengths": "input_lengths", "target_lens": "target_lengths"}
 # From this many labels on, passes over the scores cost more than the sweeps. Then a float32 copy of
 # a 16-bit gradient is dearer than computing it anew, should d_loss turn out not to be ones.
 _MANY_LABELS = 512
@@ -56,7 +58,7 @@ class _Ctc(Loss):
         return is_narrow and (given["d_loss"] is not None or scores.shape[-1] >= _MANY_LABELS)
 
     def compute(self, given: Values, place: TorchPlace, outputs: Values) -> None:
-        with PYTORCH_NAMES:
+        with Renamed(PYTORCH_NAMES):
             self._compute(given, place, outputs)
 
     def _compute(self, given: Values, place: TorchPlace, outputs: Values) -> None:
@@ -152,8 +154,10 @@ def ctc_loss(
     return loss if batched else loss.squeeze(0)
 
 
-class CTCLoss(nn.Module):
-    """The replacement for torch.nn.CTCLoss. Its arguments are those of `ctc_loss`."""
+class CTCLoss(nn.CTCLoss):
+    """A torch.nn.CTCLoss with the arguments of `ctc_loss`, and with `LSTM`'s fallback."""
+
+    kind = "log_prob"
 
     def __init__(
         self,
@@ -177,5 +181,31 @@ class CTCLoss(nn.Module):
         target_lengths: Integers,
     ) -> Tensor:
         """The loss."""
+        rest = targets, input_lengths, target_lengths
+        if isinstance(log_probs, Tensor) and needs_pytorch(self, log_probs):
+            return self._run_in_pytorch(log_probs, *rest)
+        if isinstance(log_probs, fx.Proxy):
+            return as_fx_leaf(self, CTCLoss, log_probs, *rest)
         options = (self.blank, self.reduction, self.zero_infinity)
-        return ctc_loss(log_probs, targets, input_lengths, target_lengths, *options, kind=self.kind)
+        return ctc_loss(log_probs, *rest, *options, kind=self.kind)
+
+    def _run_in_pytorch(
+        self,
+        log_probs: Tensor,
+        targets: Integers,
+        input_lengths: Integers,
+        target_lengths: Integers,
+    ) -> Tensor:
+        scores = log_probs.unsqueeze(1) if log_probs.dim() == 2 else log_probs
+        if scores.dim() != 3 or not scores.is_floating_point():
+            floats("log_probs", scores, 3)  # raises
+        scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+        labels = as_tensor("targets", targets).to(scores.device, torch.int64)
+        labels = labels.reshape(1, -1) if log_probs.dim() == 2 else labels
+        lengths = _vector("input_lengths", input_lengths)
+        counts = _vector("target_lengths", target_lengths).long()
+        loss = ctc_losses(scores, labels, lengths, counts, self.kind, self.blank)
+        loss = zeroed_infinity(loss) if self.zero_infinity else loss
+        if self.reduction == "mean":
+            return (loss / counts.to(loss).clamp(min=1)).mean()
+        return loss.sum() if self.reduction == "sum" or log_probs.dim() == 2 else loss

@@ -18,7 +18,7 @@ from nativeops.torch._tensors import Integers, admit, budget, option
 from nativeops.torch._transducer import check_on_host, counted_from_the_end, target_rows
 
 _INPUTS = ("encoder", "predictor", "weight", "bias")
-_PYTORCH_NAMES = Renamed(target_lens="target_lengths")
+_PYTORCH_NAMES = {"target_lens": "target_lengths"}
 
 
 class _Joint(Operator):
@@ -38,7 +38,7 @@ class _Joint(Operator):
     def compute(self, given: Values, place: TorchPlace, outputs: Values) -> None:
         if given["summed"] and given["d_loss"] is not None:
             given["d_loss"] = given["d_loss"].expand(len(given["encoder"]))
-        with _PYTORCH_NAMES:
+        with Renamed(_PYTORCH_NAMES):
             check_on_host(given, place, given["encoder"].shape[1])
             loss = call(self.entry, place, given, outputs | {"loss": None})["loss"]
         loss = zeroed_infinity(loss) if given["zero_infinity"] else loss
@@ -111,7 +111,7 @@ def joint_rnnt_loss(
         activation: "tanh" or "relu".
     """
     option("reduction", reduction, REDUCTIONS)
-    with _PYTORCH_NAMES:
+    with Renamed(_PYTORCH_NAMES):
         given = admit(
             _JOINT.entry,
             encoder=encoder,

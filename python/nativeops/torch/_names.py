@@ -1,12 +1,13 @@
 """Gives errors the caller's names for the arguments, where those differ from C's."""
 
 import re
+from collections.abc import Mapping
 
 
 class Renamed:
-    """A reusable `with` block. Each keyword is one of C's names, and its value the caller's."""
+    """A `with` block, for a mapping from C's names to the caller's."""
 
-    def __init__(self, **names: str) -> None:
+    def __init__(self, names: Mapping[str, str]) -> None:
         self._names = names
 
     def __enter__(self) -> None:

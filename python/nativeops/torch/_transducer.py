@@ -14,7 +14,11 @@ from nativeops.torch._operator import Operator, Values
 from nativeops.torch._place import TorchPlace
 from nativeops.torch._tensors import Integers, admit, as_tensor, budget, integer, option, real
 
-_TORCHAUDIO_NAMES = Renamed(scores="logits", lengths="logit_lengths", target_lens="target_lengths")
+_TORCHAUDIO_NAMES = {
+    "scores": "logits",
+    "lengths": "logit_lengths",
+    "target_lens": "target_lengths",
+}
 
 
 class TransducerAlignResult(NamedTuple):
@@ -67,7 +71,7 @@ class _Transducer(Loss):
         share = 1 / max(len(loss), 1)
         if given["for_mean"]:
             given["d_loss"] = torch.full_like(loss, share) if d_loss is None else share * d_loss
-        with _TORCHAUDIO_NAMES:
+        with Renamed(_TORCHAUDIO_NAMES):
             check_on_host(given, place, given["scores"].shape[1])
             call(self.entry, place, given, outputs)
         if given["for_mean"]:
@@ -130,7 +134,7 @@ def rnnt_loss(
         max_scratch_bytes: A memory budget, which is met by taking fewer sequences at once.
     """
     option("reduction", reduction, REDUCTIONS)
-    with _TORCHAUDIO_NAMES:
+    with Renamed(_TORCHAUDIO_NAMES):
         given = admit(
             _LOSS.entry,
             scores=logits,

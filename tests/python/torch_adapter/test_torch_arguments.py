@@ -56,6 +56,7 @@ CALLS = {
     nt.transducer_align: (RNNT, {"kind": "cost"}),
     nt.CTCLoss: ((), {}),
     nt.LSTM: ((3, 5), {}),
+    nt.LSTMCell: ((3, 5), {}),
     nt.ctc_loss: (CTC, {}),
     nt.full_sum: ((X, FSA), {"kind": "cost"}),
     nt.full_sum_loss: ((X, FSA), {"kind": "cost"}),

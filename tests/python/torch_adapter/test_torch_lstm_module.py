@@ -154,13 +154,12 @@ def test_copies_and_packed_blocks_follow_their_own_parameters():
 @pytest.mark.parametrize(
     "change",
     [
-        {"proj_size": 2},
+        {"proj_size": 4},
         {"hidden_size": 0},
         {"num_layers": 1.5},
         {"dropout": 2},
         {"rec_weight_dropout": -0.1},
         {"variant": "lstm3"},
-        {"dtype": torch.float64},
     ],
 )
 def test_bad_options_are_named(change):

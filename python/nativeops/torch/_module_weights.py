@@ -1,0 +1,149 @@
+"""How the LSTM module reads its weights: anew for each call, or packed once for a block."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from nativeops.torch._fallback import has_hooks, needs_pytorch
+from nativeops.torch._lstm import Weights, packed_copy
+from nativeops.torch._tensors import floats
+
+
+class PackableLSTM(nn.LSTM):
+    """The base of `LSTM`. A row is one direction of one layer, as in the state.
+
+    Its attributes have defaults, since `convert` and old pickles do not run `__init__`.
+    """
+
+    rec_weight_dropout = 0.0
+    # Inside packed_weights(): each row's packed copy, and its mask of rec_weight_dropout.
+    _packed: list[Weights] | None = None
+    _masks: list[Tensor] | None = None
+    _packed_from: Sequence[Tensor | None] = ()
+    _dropped_packed = False
+
+    # ---- In place of torch.nn.LSTM's list of its weights -----------------------------------------
+    # That list goes stale, and breaks deepcopy once it holds a computed weight. Here it is made
+    # when PyTorch's forward asks for it, and nothing has to keep it up to date.
+
+    @property
+    def _flat_weights(self) -> list[Any]:  # type: ignore[override]
+        return [
+            self._dropped(getattr(self, name), row) if index == 1 else getattr(self, name)
+            for row, names in enumerate(self._all_weights)
+            for index, name in enumerate(names)
+        ]
+
+    def _init_flat_weights(self) -> None:
+        pass
+
+    _update_flat_weights = _init_flat_weights
+    __setattr__ = nn.Module.__setattr__  # type: ignore[assignment]
+    _replicate_for_data_parallel = nn.Module._replicate_for_data_parallel
+
+    def flatten_parameters(self) -> None:
+        """Does nothing: the kernels read the parameters where they are."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = nn.Module.__getstate__(self)
+        return state | {
+            "_packed": None,
+            "_masks": None,
+            "_packed_from": (),
+            "_flat_weight_refs": [],
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "mode" not in state:  # saved by release 1.0, whose LSTM was a plain Module
+            layout = {name: state[name] for name in ("num_layers", "bias", "bidirectional")}
+            twin = vars(nn.LSTM(1, 1, **layout, device="meta"))
+            state = state | {
+                name: twin[name] for name in ("mode", "_all_weights", "_flat_weights_names")
+            }
+        nn.Module.__setstate__(self, state)
+
+    # ---- For the kernels -------------------------------------------------------------------------
+
+    @contextlib.contextmanager
+    def packed_weights(self) -> Iterator[None]:
+        """Packs the weights once for the calls inside the block, which may go frame by frame.
+
+        These calls see the parameters as they were on entry, with one mask of
+        `rec_weight_dropout` for all. Gradients flow to the parameters. Nothing is packed for a
+        module that has a forward hook or pre-hook, whose weights are set from outside, or that
+        goes PyTorch's way: then each call reads the weights anew.
+        """
+        outer = self._packed, self._masks, self._packed_from
+        try:
+            if self._masks is None:
+                self._masks = self._draw_masks()
+            if self._can_pack():
+                layers = [self._weights(layer, None) for layer in range(self.num_layers)]
+                self._packed = [packed_copy(each, "ifgo") for both in layers for each in both]
+                self._packed_from = self._sources()
+            yield
+        finally:
+            self._packed, self._masks, self._packed_from = outer
+
+    def _can_pack(self) -> bool:
+        # A weight that is a plain attribute, not a parameter, is set by someone before calls.
+        if has_hooks(self) or not vars(self).keys().isdisjoint(self._flat_weights_names):
+            return False
+        return not any(needs_pytorch(self, each) for each in self.parameters())
+
+    def _sources(self) -> list[Tensor | None]:
+        return list(self.parameters() if self._modules else self._parameters.values())
+
+    def _current_packed(self) -> list[Weights] | None:
+        """None after a hook has been seen, and while functional_call replaces the parameters."""
+        if has_hooks(self):
+            self._packed = None
+        now, then = self._sources(), self._packed_from
+        same = len(now) == len(then) and all(now[k] is then[k] for k in range(len(now)))
+        return self._packed if same else None
+
+    def _draw_masks(self) -> list[Tensor]:
+        """Each row's factors of rec_weight_dropout; none where it is off."""
+        if not self.training or self.rec_weight_dropout == 0:
+            return []
+        device = next((each.device for each in self.parameters()), None)
+        shape = 4 * self.hidden_size, self.proj_size or self.hidden_size
+        ones = torch.ones(shape, device=device).float()
+        return [nn.functional.dropout(ones, self.rec_weight_dropout) for _ in self._all_weights]
+
+    def _dropped(self, w: Tensor, row: int) -> Tensor:
+        if self._masks is not None:
+            return w * self._masks[row].to(w) if self._masks else w
+        if self.training and self.rec_weight_dropout > 0:
+            return nn.functional.dropout(w, self.rec_weight_dropout)
+        return w
+
+    def _check_recomputation(self) -> None:
+        """Checkpointing runs forward again, which outside the block would draw another mask."""
+        packed = self._masks is not None
+        if torch._C._current_graph_task_id() == -1:
+            self._dropped_packed = packed
+        elif self._dropped_packed and not packed:
+            raise RuntimeError(
+                "a checkpointed call inside packed_weights() is being recomputed outside the "
+                "block, without its mask of rec_weight_dropout: call backward() inside the block"
+            )
+
+    def _weights(self, layer: int, like: Tensor | None) -> list[Weights]:
+        """A layer's weights, by direction."""
+        rows = (2 * layer, 2 * layer + 1) if self.bidirectional else (layer,)
+        if self._packed is not None and (packed := self._current_packed()) is not None:
+            floats("weight_hh", packed[rows[0]].w, 2, like)
+            return [packed[row] for row in rows]
+        directions = []
+        for row in rows:
+            w_in, w, *rest = [
+                floats(name, getattr(self, name), 1 if name.startswith("bias") else 2, like)
+                for name in self._all_weights[row]
+            ]
+            b = rest[0] + rest[1] if self.bias else None
+            directions.append(Weights(self._dropped(w, row).t(), w_in.t(), b))
+        return directions
