@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from nativeops._ops.packed import PACK, pack
-from nativeops.torch._lstm_operator import FORWARD, LSTM
+from nativeops._ops.packed import PACK, WEIGHTS, pack
+from nativeops.torch._lstm_operator import FORWARD, LSTM, PROJECTED_LSTM
 from nativeops.torch._operator import in_transform
 from nativeops.torch._place import TorchPlace
 from nativeops.torch._tensors import Integers, admit, scalar
@@ -21,25 +21,34 @@ class Weights(NamedTuple):
     w: Tensor
     w_in: Tensor | None
     b: Tensor | None
+    w_proj: Tensor | None = None
     packed: Tensor | None = None
 
 
-def checked_weights(w: Tensor, w_in: Tensor | None, b: Tensor | None) -> Weights:
+def checked_weights(
+    w: Tensor, w_in: Tensor | None, b: Tensor | None, w_proj: Tensor | None
+) -> Weights:
     """Weights in float32, on one device."""
-    weights = Weights(**admit(PACK, w=w, w_in=w_in, b=b))
-    if w.shape[1] != 4 * w.shape[0]:
-        raise ValueError(f"w has shape {tuple(w.shape)}, expected (H, 4H)")
+    weights = Weights(**admit(PACK, w=w, w_in=w_in, b=b, w_proj=w_proj))
+    if w_proj is None:
+        if w.shape[1] != 4 * w.shape[0]:
+            raise ValueError(f"w has shape {tuple(w.shape)}, expected (H, 4H)")
+    elif w.shape != (w_proj.shape[1], 4 * w_proj.shape[0]):
+        raise ValueError(
+            f"w has shape {tuple(w.shape)}, expected (P, 4H) for a w_proj of (H, P) = "
+            f"{tuple(w_proj.shape)}"
+        )
     return weights
 
 
 def packed_copy(weights: Weights, gate_order: str) -> Weights:
     """A copy that later changes to the weights do not reach, and that gradients pass through."""
-    w, w_in, b = (None if each is None else each.clone() for each in weights[:3])
-    assert w is not None
-    if not w.is_cpu or in_transform():  # whose tensors have no memory for C to read
-        return Weights(w, w_in, b)
-    arrays = {"w": w, "w_in": w_in, "b": b}
-    return Weights(w, w_in, b, pack(TorchPlace(w.device), arrays, gate_order))
+    plain: list[Any] = [None if each is None else each.clone() for each in weights[:-1]]
+    copy = Weights(*plain)
+    if not copy.w.is_cpu or in_transform():  # whose tensors have no memory for C to read
+        return copy
+    arrays = {name: getattr(copy, name) for name in WEIGHTS}
+    return copy._replace(packed=pack(TorchPlace(copy.w.device), arrays, gate_order))
 
 
 def run_layer(directions: Sequence[Weights], **given: Any) -> LstmOutputs:
@@ -51,7 +60,7 @@ def run_layer(directions: Sequence[Weights], **given: Any) -> LstmOutputs:
         for name in ("mask", "lengths"):
             if given.get(name) is not None:
                 given[name] = given[name].to(given["input"].device)
-    out = LSTM(**given)
+    out = LSTM(**given) if given["w_proj"] is None else PROJECTED_LSTM(**given)
     return out["y"], out["y_final"], out["c_final"]
 
 
@@ -71,31 +80,38 @@ class PackedLstmWeights:
         self._weights = packed_copy(weights, gate_order)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        plain = (None if each is None else each.detach() for each in self._weights[:3])
-        return _unpickle_packed, (*plain, self.gate_order)
+        *plain, w_proj = (None if each is None else each.detach() for each in self._weights[:-1])
+        projection = () if w_proj is None else (w_proj,)  # without it, release 1.0 opens this too
+        return _unpickle_packed, (*plain, self.gate_order, *projection)
 
     def __repr__(self) -> str:
-        w, w_in, _, _ = self._weights
-        width = "" if w_in is None else f" I={w_in.shape[0]}"
-        return f"<PackedLstmWeights H={w.shape[0]}{width} {self.gate_order} on {w.device}>"
+        w, w_in, _, w_proj, _ = self._weights
+        sizes = f"H={w.shape[1] // 4}" + ("" if w_in is None else f" I={w_in.shape[0]}")
+        sizes += "" if w_proj is None else f" P={w.shape[0]}"
+        return f"<PackedLstmWeights {sizes} {self.gate_order} on {w.device}>"
 
 
 def _unpickle_packed(
-    w: Tensor, w_in: Tensor | None, b: Tensor | None, gate_order: str
+    w: Tensor, w_in: Tensor | None, b: Tensor | None, gate_order: str, w_proj: Tensor | None = None
 ) -> PackedLstmWeights:
-    return PackedLstmWeights(Weights(w, w_in, b), gate_order)
+    return PackedLstmWeights(Weights(w, w_in, b, w_proj), gate_order)
 
 
 def pack_lstm_weights(
-    w: Tensor, *, w_in: Tensor | None = None, b: Tensor | None = None, gate_order: str = "gifo"
+    w: Tensor,
+    *,
+    w_in: Tensor | None = None,
+    b: Tensor | None = None,
+    w_proj: Tensor | None = None,
+    gate_order: str = "gifo",
 ) -> PackedLstmWeights:
     """Packs weights once, for a decoder that calls `lstm2` frame by frame.
 
-    The result stands in for `w`, `w_in`, `b` and `gate_order`. It holds the weights as they are
-    now, so pack again after an optimiser step; gradients flow through it to the originals. On a
-    GPU it is a plain copy. Call this outside torch.compile, and use the result anywhere.
+    The result stands in for all of these arguments. It holds the weights as they are now, so pack
+    again after an optimiser step; gradients flow through it to the originals. On a GPU it is a
+    plain copy. Call this outside torch.compile, and use the result anywhere.
     """
-    return PackedLstmWeights(checked_weights(w, w_in, b), gate_order)
+    return PackedLstmWeights(checked_weights(w, w_in, b, w_proj), gate_order)
 
 
 def _one_direction(
@@ -128,6 +144,7 @@ def lstm2(
     *,
     w_in: Tensor | None = None,
     b: Tensor | None = None,
+    w_proj: Tensor | None = None,
     y0: Tensor | None = None,
     c0: Tensor | None = None,
     mask: Integers | None = None,
@@ -142,10 +159,11 @@ def lstm2(
 
     Args:
         z: (T, B, 4H), the projected input; with `w_in` it is x, (T, B, I).
-        w: (H, 4H), row-major or transposed; or the result of `pack_lstm_weights`.
+        w: (P, 4H), row-major or transposed; or the result of `pack_lstm_weights`.
         w_in: (I, 4H).
         b: (4H), with `w_in`.
-        y0: (B, H), the first output state; zero by default.
+        w_proj: (H, P), which projects each output to width P. Without it, P is H.
+        y0: (B, P), the first output state; zero by default.
         c0: (B, H), the first cell state; zero by default.
         mask: (T, B), non-zero on real frames.
         lengths: (B), in place of `mask`.
@@ -155,16 +173,16 @@ def lstm2(
             else "gifo".
 
     Returns:
-        y (T, B, H), y_final (B, H) and c_final (B, H).
+        y (T, B, P), y_final (B, P) and c_final (B, H).
     """
     if isinstance(w, PackedLstmWeights):
-        if w_in is not None or b is not None:
-            raise ValueError("w is packed, so w_in and b go to pack_lstm_weights, not here")
+        if w_proj is not None or w_in is not None or b is not None:
+            raise ValueError("w is packed, so w_proj, w_in and b go to pack_lstm_weights, not here")
         if gate_order not in (None, w.gate_order):
             raise ValueError(f"gate_order is {gate_order!r}, but w was packed for {w.gate_order!r}")
         weights, gate_order = w._weights, w.gate_order
     else:
-        weights = checked_weights(w, w_in, b)
+        weights = checked_weights(w, w_in, b, w_proj)
     order = "gifo" if gate_order is None else gate_order
     return _one_direction("lstm2", z, weights, y0, c0, mask, lengths, start, step, order)
 
@@ -173,6 +191,7 @@ def lstm_generic(
     z: Tensor,
     w: Tensor,
     *,
+    w_proj: Tensor | None = None,
     y0: Tensor | None = None,
     c0: Tensor | None = None,
     mask: Integers | None = None,
@@ -182,7 +201,7 @@ def lstm_generic(
     gate_order: str = "gifo",
 ) -> LstmOutputs:
     """As `lstm2` on a projected input, but it keeps four floats per cell and frame."""
-    weights = checked_weights(w, None, None)
+    weights = checked_weights(w, None, None, w_proj)
     return _one_direction("generic", z, weights, y0, c0, mask, lengths, start, step, gate_order)
 
 
@@ -191,6 +210,7 @@ def lstm_lowmem(
     w: Tensor,
     b: Tensor | None,
     *,
+    w_proj: Tensor | None = None,
     y0: Tensor | None = None,
     c0: Tensor | None = None,
     mask: Integers | None = None,
@@ -201,12 +221,14 @@ def lstm_lowmem(
 ) -> LstmOutputs:
     """As `lstm2`, but backward recomputes the gates, so that next to nothing is kept.
 
-    `x` is (T, B, I), and `w` is (I+H, 4H): the input weights above the recurrent ones.
+    `x` is (T, B, I), and `w` is (I+P, 4H): the input weights above the recurrent ones.
     """
     width, stacked = admit(FORWARD, x=x)["x"].shape[-1], admit(PACK, w=w)["w"]
     cells = stacked.shape[1] // 4
-    if stacked.shape != (width + cells, 4 * cells):
-        raise ValueError(f"w has shape {tuple(w.shape)}, expected (I+H, 4H) with I = {width}")
-    w_in, recurrent = torch.split(stacked, [width, cells])
-    weights = checked_weights(recurrent, w_in, b)
+    rows = cells if w_proj is None else admit(PACK, w_proj=w_proj)["w_proj"].shape[1]
+    if stacked.shape != (width + rows, 4 * cells):
+        expected = "(I+H, 4H) with" if w_proj is None else f"(I+P, 4H) with P = {rows} and"
+        raise ValueError(f"w has shape {tuple(w.shape)}, expected {expected} I = {width}")
+    w_in, recurrent = torch.split(stacked, [width, rows])
+    weights = checked_weights(recurrent, w_in, b, w_proj)
     return _one_direction("lowmem", x, weights, y0, c0, mask, lengths, start, step, gate_order)

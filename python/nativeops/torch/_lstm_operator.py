@@ -115,7 +115,8 @@ class _Forward(Operator):
 
     def differentiate(self, ctx: Any, gradients: Values, needed: list[str]) -> Values:
         given = kept(ctx) | gradients | {"wanted": sum(1 << self.names.index(n) for n in needed)}
-        return _LSTM_BACKWARD(**given if ctx.z is None else given | {"input": ctx.z})
+        assert self.gradient
+        return self.gradient(**given if ctx.z is None else given | {"input": ctx.z})
 
 
 class _Backward(Operator):
@@ -151,15 +152,25 @@ class _Backward(Operator):
             outputs["d_input"] += directions[1].outputs[name]
 
 
-_ARGUMENTS = (
+def _define(name: str, differentiable: str) -> Operator:
+    """An operator and its backward. Each of the leading arguments has a gradient."""
+    arguments = (
+        f"{differentiable}, Tensor? packed, Tensor? packed_reverse, Tensor? mask, Tensor? lengths, "
+        "str variant, str gate_order, int start, int step, bool training"
+    )
+    backward = _Backward(
+        "lstm_backward",
+        f"{name}_backward({arguments}, Tensor y, Tensor saved, Tensor? d_y, Tensor? d_y_final, "
+        "Tensor? d_c_final, int wanted)",
+        " ".join("d_" + each.split()[1] for each in differentiable.split(",")),
+    )
+    return _Forward("lstm_forward", f"{name}({arguments})", "y y_final c_final saved", backward)
+
+
+_PLAIN = (
     "Tensor input, Tensor? y0, Tensor? c0, Tensor w, Tensor? w_in, Tensor? b, Tensor? w_reverse, "
-    "Tensor? w_in_reverse, Tensor? b_reverse, Tensor? packed, Tensor? packed_reverse, "
-    "Tensor? mask, Tensor? lengths, str variant, str gate_order, int start, int step, bool training"
+    "Tensor? w_in_reverse, Tensor? b_reverse"
 )
-_LSTM_BACKWARD = _Backward(
-    "lstm_backward",
-    f"lstm_backward({_ARGUMENTS}, Tensor y, Tensor saved, Tensor? d_y, Tensor? d_y_final, "
-    "Tensor? d_c_final, int wanted)",
-    "d_input d_y0 d_c0 d_w d_w_in d_b d_w_reverse d_w_in_reverse d_b_reverse",
-)
-LSTM = _Forward("lstm_forward", f"lstm({_ARGUMENTS})", "y y_final c_final saved", _LSTM_BACKWARD)
+LSTM = _define("lstm", _PLAIN)
+# An operator of its own, since stored graphs unpack lstm_backward's outputs by their number.
+PROJECTED_LSTM = _define("projected_lstm", f"{_PLAIN}, Tensor w_proj, Tensor? w_proj_reverse")

@@ -145,5 +145,6 @@ class PackableLSTM(nn.LSTM):
                 for name in self._all_weights[row]
             ]
             b = rest[0] + rest[1] if self.bias else None
-            directions.append(Weights(self._dropped(w, row).t(), w_in.t(), b))
+            w_proj = rest[-1].t() if self.proj_size else None
+            directions.append(Weights(self._dropped(w, row).t(), w_in.t(), b, w_proj))
         return directions

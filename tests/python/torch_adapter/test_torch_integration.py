@@ -47,6 +47,7 @@ LOSSES = {
     "each": lambda x: nt.joint_rnnt_loss(*joiner_like(x), TARGETS, LENGTHS, None, 0, "none").sum(),
     "lstm2": lambda x: nt.lstm2(x, weights_like(x, 1, 4), mask=MASK, start=1, step=-2)[0].sum(),
     "generic": lambda x: nt.lstm_generic(x, weights_like(x, 1, 4), c0=x[0, :, :1])[2].sum(),
+    "projected": lambda x: nt.lstm2(x, weights_like(x, 2, 4), w_proj=x[0, :1, :2])[0].sum(),
     "lowmem": lambda x: nt.lstm_lowmem(x, weights_like(x, 7, 12), None, lengths=(5, 0))[1].sum(),
 }
 every_loss = pytest.mark.parametrize("loss_of", LOSSES.values(), ids=LOSSES)
@@ -232,6 +233,7 @@ class Calls(TorchDispatchMode):
         "each",
         *ROUNDING,
         "lstm2",
+        "projected",
         "module",
         "alignments",
     ],

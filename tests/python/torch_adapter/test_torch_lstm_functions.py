@@ -22,10 +22,11 @@ import nativeops.torch as nt
 
 
 def call_form(form, t, gate_order, **options):
+    shared = {"w_proj": t.get("w_proj"), "gate_order": gate_order}
     if form == "packed":
-        packed = nt.pack_lstm_weights(t["w"], w_in=t["w_in"], b=t["b"], gate_order=gate_order)
+        packed = nt.pack_lstm_weights(t["w"], w_in=t["w_in"], b=t["b"], **shared)
         return nt.lstm2(t["x"], packed, **options)
-    options["gate_order"] = gate_order
+    options |= shared
     if form == "projecting":
         return nt.lstm2(t["x"], t["w"], w_in=t["w_in"], b=t["b"], **options)
     if form == "lowmem":
@@ -43,6 +44,8 @@ def test_agrees_with_float64(device, form, seed, data):
     frames, batch, width = (data.draw(st.integers(1, top)) for top in (70, 5, 9))
     # A result of one or two numbers can cancel, and then no float32 code has a relative bound.
     cells = data.draw(st.integers(3, 35))
+    proj_size = data.draw(st.none() | st.integers(3, 35))
+    outputs = proj_size or cells
     start, step = data.draw(st.integers(0, frames - 1)), data.draw(st.sampled_from([1, -1, 2, -3]))
     gate_order = data.draw(st.sampled_from(["gifo", "ifgo"]))
     real, padding = torch.ones(frames, batch, dtype=torch.bool), {}
@@ -56,16 +59,20 @@ def test_agrees_with_float64(device, form, seed, data):
     pairs = {
         "x": twins(device, frames, batch, width),
         "w_in": twins(device, width, 4 * cells, scale=width**-0.5),
-        "w": twins(device, cells, 4 * cells, scale=cells**-0.5),
+        "w": twins(device, outputs, 4 * cells, scale=outputs**-0.5),
         "b": twins(device, 4 * cells),
-        "y0": twins(device, batch, cells),
+        "y0": twins(device, batch, outputs),
         "c0": twins(device, batch, cells),
     }
+    if proj_size:
+        pairs["w_proj"] = twins(device, cells, proj_size, scale=cells**-0.5)
     t, r = ({name: pair[side] for name, pair in pairs.items()} for side in (0, 1))
 
     ours = call_form(form, t, gate_order, y0=t["y0"], c0=t["c0"], start=start, step=step, **padding)
     z = r["x"] @ r["w_in"] + r["b"]
-    theirs = reference_lstm(z, r["w"], r["y0"], r["c0"], real, start, step, gate_order)
+    theirs = reference_lstm(
+        z, r["w"], r["y0"], r["c0"], real, start, step, gate_order, r.get("w_proj")
+    )
     backward_both(ours, theirs)
     for actual, expected in zip(ours, theirs, strict=True):
         assert_relative(actual, expected)
@@ -101,11 +108,14 @@ def test_without_frames_the_state_passes_through(device, frames, batch):
 
 
 @every_device
-def test_packed_frames_equal_one_call_and_are_a_snapshot(device):
+@pytest.mark.parametrize("width", [7, 4])
+def test_packed_frames_equal_one_call_and_are_a_snapshot(device, width):
     torch.manual_seed(0)
-    x, w, w_in = (torch.randn(shape, device=device) / 3 for shape in [(6, 2, 5), (7, 28), (5, 28)])
-    expected = nt.lstm2(x, w, w_in=w_in, gate_order="ifgo")
-    packed = nt.pack_lstm_weights(w, w_in=w_in, gate_order="ifgo")
+    shapes = [(6, 2, 5), (width, 28), (5, 28), (7, width)]
+    x, w, w_in, w_proj = (torch.randn(shape, device=device) / 3 for shape in shapes)
+    rest = {"w_in": w_in, "w_proj": w_proj if width < 7 else None, "gate_order": "ifgo"}
+    expected, packed = nt.lstm2(x, w, **rest), nt.pack_lstm_weights(w, **rest)
+    w_proj.zero_()
     w.zero_()
     for weights in (packed, pickle.loads(pickle.dumps(packed))):
         h = c = None
@@ -149,6 +159,7 @@ def test_shape_function_agrees_with_the_size_query(variant, batch):
         ({"w": None}, TypeError, "w must be a tensor"),
         ({"w": torch.zeros(12, 3)}, ValueError, r"w has shape \(12, 3\)"),
         ({"w": torch.zeros(3, 12, device="meta")}, ValueError, "w is on meta"),
+        ({"w_proj": torch.zeros(3, 2)}, ValueError, r"w_proj of \(H, P\) = \(3, 2\)"),
         ({"y0": torch.zeros(3, 3)}, ValueError, "y0 has shape"),
         ({"b": torch.zeros(12)}, ValueError, "b go"),
         ({"lengths": [4, 5]}, ValueError, r"lengths\[1\]"),
@@ -175,3 +186,5 @@ def test_packed_weights_refuse_what_they_stand_in_for():
         nt.lstm2(z, packed, gate_order="ifgo")
     with pytest.raises(ValueError, match="w_in and b"):
         nt.lstm2(z, packed, b=torch.zeros(12))
+    with pytest.raises(ValueError, match="w_proj"):
+        nt.lstm2(z, packed, w_proj=torch.eye(3))

@@ -29,8 +29,10 @@ configurations = st.fixed_dictionaries(
         "bias": st.booleans(),
         "batch_first": st.booleans(),
         "bidirectional": st.booleans(),
+        "proj_size": st.just(0) | st.integers(3, 19),
     }
-)
+).map(lambda each: each | {"hidden_size": each["hidden_size"] + each["proj_size"]})
+pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 
 
 def modules(device, *sizes, variant="lstm2", **options):
@@ -62,8 +64,9 @@ def test_agrees_with_pytorch(device, form, seed, options, variant, with_state, p
     lengths = torch.randint(1, frames + 1, (batch,))
     leaves, hx, hx64 = [(x, x64)], None, None
     if with_state:
-        shape = (len(ours.all_weights), *[batch][: len(axes) - 1], ours.hidden_size)
-        leaves += [twins(device, *shape), twins(device, *shape)]
+        rows = (len(ours.all_weights), *[batch][: len(axes) - 1])
+        widths = (ours.proj_size or ours.hidden_size, ours.hidden_size)
+        leaves += [twins(device, *rows, width) for width in widths]
         hx, hx64 = zip(*leaves[1:], strict=True)
 
     def through_packing(module, x, hx):
@@ -81,10 +84,11 @@ def test_agrees_with_pytorch(device, form, seed, options, variant, with_state, p
     assert_same_results(ours, theirs, actual, expected, leaves)
 
 
-def test_same_seed_gives_pytorchs_parameters_and_dropout():
+@pytest.mark.parametrize("proj_size", [0, 2])
+def test_same_seed_gives_pytorchs_parameters_and_dropout(proj_size):
     def build_and_run(cls):
         torch.manual_seed(1)
-        module = cls(3, 4, 2, dropout=0.5, bidirectional=True)
+        module = cls(3, 4, 2, dropout=0.5, bidirectional=True, proj_size=proj_size)
         x = torch.randn(5, 2, 3)
         return module, module(x)[0], module.eval()(x)[0]
 
@@ -97,9 +101,10 @@ def test_same_seed_gives_pytorchs_parameters_and_dropout():
 
 
 @every_device
-def test_recurrent_dropout_is_one_mask_a_call(device):
+@pytest.mark.parametrize("proj_size", [0, 6])
+def test_recurrent_dropout_is_one_mask_a_call(device, proj_size):
     torch.manual_seed(0)
-    ours, theirs = modules(device, 3, 8)
+    ours, theirs = modules(device, 3, 8, proj_size=proj_size)
     ours.rec_weight_dropout = 0.25
     x, x64 = twins(device, 6, 2, 3)
     assert_relative(ours.eval()(x)[0], theirs(x64)[0])

@@ -1,5 +1,6 @@
 """What release 1.0 stored must open in every later one. Add fixtures; never rewrite these."""
 
+import copy
 import pickle
 
 import torch
@@ -25,6 +26,8 @@ def test_modules_saved_whole():
     with lstm.packed_weights():
         y = lstm(torch.ones(4, 1, 2))[0]
     assert_relative(y, stored["y"])
+    assert_relative(nt.restore(copy.deepcopy(lstm))(torch.ones(4, 1, 2))[0], stored["y"])
+    assert_relative(lstm.double()(torch.ones(4, 1, 2).double())[0], stored["y"])
     assert ctc(y, [[1]], [4], [1]) == nt.ctc_loss(y, [[1]], [4], [1], kind="logits")
 
 

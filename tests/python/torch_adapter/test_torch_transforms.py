@@ -47,6 +47,7 @@ def test_vmap_over_tensors_that_need_a_gradient(function, x):
 @every_function
 def test_a_batched_backward(function, x):
     jacobian = torch.autograd.functional.jacobian
+    torch.testing.assert_close(torch.func.jacrev(function)(x), jacobian(function, x))
     torch.testing.assert_close(jacobian(function, x, vectorize=True), jacobian(function, x))
 
 
@@ -66,7 +67,14 @@ def calls_ctc_loss(x, targets, lengths):
 @needs_torchscript
 @pytest.mark.parametrize(
     "scripted",
-    [nt.LSTM(4, 2), torch.nn.Sequential(nt.LSTM(4, 2)), nt.CTCLoss(), nt.lstm2, calls_ctc_loss],
+    [
+        nt.LSTM(4, 2),
+        torch.nn.Sequential(nt.LSTM(4, 2)),
+        nt.LSTMCell(4, 2),
+        nt.CTCLoss(),
+        nt.lstm2,
+        calls_ctc_loss,
+    ],
 )
 def test_scripting_says_what_to_do(scripted):
     with pytest.raises(RuntimeError, match=r"use torch\.compile or torch\.jit\.trace"):
@@ -87,6 +95,33 @@ class SkipsTheLstm(torch.nn.Module):
 @needs_torchscript
 def test_a_module_that_torchscript_skips_is_no_obstacle(x):
     assert torch.equal(torch.jit.script(SkipsTheLstm())(x), 2 * x)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_per_sample_gradients_of_a_module(x, compiled):
+    lstm = nt.LSTM(4, 6, bidirectional=True, proj_size=2)
+    parameters = {name: each.detach() for name, each in lstm.named_parameters()}
+
+    def loss(parameters, x, length, target):
+        y = torch.func.functional_call(lstm, parameters, (x, None, length))[0]
+        return nt.ctc_loss(y, target, length, (2,), kind="logits")
+
+    per_sample = torch.func.vmap(torch.func.grad(loss), in_dims=(None, 1, 0, 0))
+    if compiled:
+        per_sample = torch.compile(per_sample, fullgraph=True, backend="aot_eager")
+    actual = per_sample(parameters, x.detach(), LENGTHS, TARGETS)
+    for b in range(2):
+        value = loss(dict(lstm.named_parameters()), x[:, b], LENGTHS[b], TARGETS[b])
+        expected = torch.autograd.grad(value, list(lstm.parameters()))
+        torch.testing.assert_close([each[b] for each in actual.values()], expected)
+
+
+def test_weights_that_are_packed_inside_a_transform(x):
+    def function(w):
+        return nt.lstm2(x, nt.pack_lstm_weights(w))[0]
+
+    actual = torch.func.grad(lambda w: function(w).square().sum())(W)
+    torch.testing.assert_close(actual, gradient(function, W.clone().requires_grad_()))
 
 
 def test_offloading_saved_tensors_keeps_the_automata(x):

@@ -41,7 +41,7 @@ def backward_both(ours, theirs):
     torch.autograd.backward(theirs, [each.double() for each in incoming])
 
 
-def reference_lstm(z, w, y0, c0, real, start=0, step=1, gate_order="gifo"):
+def reference_lstm(z, w, y0, c0, real, start=0, step=1, gate_order="gifo", w_proj=None):
     frames = range(start, len(z), step) if step > 0 else range(len(z) - 1 - start, -1, step)
     h, c = y0, c0
     outputs = [torch.zeros_like(h)] * len(z)
@@ -49,6 +49,7 @@ def reference_lstm(z, w, y0, c0, real, start=0, step=1, gate_order="gifo"):
         gates = dict(zip(gate_order, (z[t] + h @ w).chunk(4, dim=1), strict=True))
         new_c = gates["f"].sigmoid() * c + gates["i"].sigmoid() * gates["g"].tanh()
         new_h = gates["o"].sigmoid() * new_c.tanh()
+        new_h = new_h if w_proj is None else new_h @ w_proj
         here = real[t, :, None]
         h, c, outputs[t] = new_h.where(here, h), new_c.where(here, c), new_h * here
     return torch.stack(outputs), h, c
