@@ -1,0 +1,20 @@
+"""PyTorch's own test samples pass, or docs/migrating.md says why not."""
+
+import re
+from pathlib import Path
+
+from support import ROOT, python
+
+
+def test_the_manual_lists_every_outcome():
+    printed = python(Path(__file__).with_name("pytorch_samples.py")).stdout
+    page = (ROOT / "docs/migrating.md").read_text()
+    table = page.partition("### PyTorch's own test samples")[2].partition("\n#")[0]
+    listed = {
+        f"{name},{group},{outcome}"
+        for names, groups, outcome in re.findall(r"^\| (`.*?) \| (.*?) \| (.*?) \|", table, re.M)
+        for name in re.findall(r"`(\w+)`", names)
+        for group in groups.split(", ")
+    }
+    assert len(printed.splitlines()) >= 200
+    assert set(printed.splitlines()) == listed
