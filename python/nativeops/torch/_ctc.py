@@ -7,10 +7,10 @@ from nativeops._core.calls import call
 from nativeops._core.convert import flag
 from nativeops.torch import _tensors
 from nativeops.torch._composed import ctc_losses
-from nativeops.torch._fallback import as_fx_leaf, needs_pytorch
+from nativeops.torch._fallback import as_fx_leaf, is_traced, needs_pytorch
 from nativeops.torch._loss import Loss, zeroed_infinity
 from nativeops.torch._names import Renamed
-from nativeops.torch._operator import Values
+from nativeops.torch._operator import Values, in_transform
 from nativeops.torch._place import TorchPlace
 from nativeops.torch._tensors import Integers, as_tensor, budget, floats, integer, option, scalar
 
@@ -154,6 +154,19 @@ def ctc_loss(
     return loss if batched else loss.squeeze(0)
 
 
+def _check_targets(targets: Tensor, counts: Tensor, labels: int, blank: int) -> None:
+    """What the kernels refuse. PyTorch would read outside the scores."""
+    with Renamed(PYTORCH_NAMES):
+        rows = padded_targets(targets, _tensors.int32("target_lens", counts))
+    for b, (row, count) in enumerate(zip(rows.tolist(), counts.int().tolist(), strict=False)):
+        for index, label in enumerate(row[:count]):
+            if label == blank or not 0 <= label < labels:
+                raise ValueError(
+                    f"targets[{b}, {index}] is {label}, which is the blank or outside "
+                    f"0..{labels - 1}"
+                )
+
+
 class CTCLoss(nn.CTCLoss):
     """A torch.nn.CTCLoss with the arguments of `ctc_loss`, and with `LSTM`'s fallback."""
 
@@ -200,10 +213,13 @@ class CTCLoss(nn.CTCLoss):
         if scores.dim() != 3 or not scores.is_floating_point():
             floats("log_probs", scores, 3)  # raises
         scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
-        labels = as_tensor("targets", targets).to(scores.device, torch.int64)
+        labels = as_tensor("targets", targets)
         labels = labels.reshape(1, -1) if log_probs.dim() == 2 else labels
         lengths = _vector("input_lengths", input_lengths)
-        counts = _vector("target_lengths", target_lengths).long()
+        counts = _vector("target_lengths", target_lengths)
+        if not (is_traced() or in_transform() or scores.is_meta):
+            _check_targets(labels.cpu(), counts.cpu(), scores.shape[2], self.blank)
+        labels, counts = labels.to(scores.device, torch.int64), counts.long()
         loss = ctc_losses(scores, labels, lengths, counts, self.kind, self.blank)
         loss = zeroed_infinity(loss) if self.zero_infinity else loss
         if self.reduction == "mean":

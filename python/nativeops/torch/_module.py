@@ -87,6 +87,8 @@ class LSTM(PackableLSTM):
         variant: str = "lstm2",
         rec_weight_dropout: float = 0.0,
     ) -> None:
+        if dtype is not None and not (dtype.is_floating_point or dtype.is_complex):
+            raise TypeError(f"dtype is {dtype}, but must be a floating-point type")
         self.variant = scalar(FORWARD.inputs["variant"], variant)
         self.rec_weight_dropout = _probability("rec_weight_dropout", rec_weight_dropout)
         super().__init__(

@@ -96,4 +96,6 @@ for name in ("float32", "float64"):
     dtype = getattr(torch, name)
     for sample in function_info.sample_inputs("cpu", dtype):
         call = (sample.input, *sample.args), sample.kwargs
-        report("ctc_loss", name, [compare(nt.ctc_loss, function_info.op, *call, dtype, assert_near)])
+        report(
+            "ctc_loss", name, [compare(nt.ctc_loss, function_info.op, *call, dtype, assert_near)]
+        )

@@ -11,7 +11,9 @@ from torch_helpers import assert_near, assert_relative, backward_both, twins
 
 import nativeops.torch as nt
 
-pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections", "ignore:.*torch.jit")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:LSTM with projections", "ignore:.*torch.jit", "ignore:.*performance drop"
+)
 
 
 def test_without_lengths_float64_is_pytorchs_to_the_bit():
@@ -98,6 +100,13 @@ def test_ctc_in_float64_has_the_true_gradient(kind, reduction, zero_infinity):
         backward_both([actual], [expected])
         assert_near(actual, expected)
         assert_near(narrow.grad, wide.grad)
+
+
+@pytest.mark.parametrize("label", [0, -1, 4, 1.5])
+def test_ctc_in_float64_refuses_a_bad_target(label):
+    scores = torch.zeros(5, 2, 4).double()
+    with pytest.raises(ValueError, match=r"targets\[1, 0\]"):
+        nt.CTCLoss()(scores, [[1, 9], [label, 2]], [5, 5], [1, 2])
 
 
 def test_another_device_goes_to_pytorch():

@@ -165,6 +165,7 @@ def test_copies_and_packed_blocks_follow_their_own_parameters():
         {"dropout": 2},
         {"rec_weight_dropout": -0.1},
         {"variant": "lstm3"},
+        {"dtype": torch.int32},
     ],
 )
 def test_bad_options_are_named(change):
