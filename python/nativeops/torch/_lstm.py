@@ -25,6 +25,9 @@ class Weights(NamedTuple):
     packed: Tensor | None = None
 
 
+_NAMES_BY_DIRECTION = Weights._fields, tuple(name + "_reverse" for name in Weights._fields)
+
+
 def checked_weights(
     w: Tensor, w_in: Tensor | None, b: Tensor | None, w_proj: Tensor | None
 ) -> Weights:
@@ -53,14 +56,15 @@ def packed_copy(weights: Weights, gate_order: str) -> Weights:
 
 def run_layer(directions: Sequence[Weights], **given: Any) -> LstmOutputs:
     """One layer on float32 tensors, with the operator's other arguments."""
-    for suffix, weights in zip(("", "_reverse"), directions):  # noqa: B905
-        for index, name in enumerate(Weights._fields):
-            given[name + suffix] = weights[index]
+    for names, weights in zip(_NAMES_BY_DIRECTION, directions):  # noqa: B905
+        for index, name in enumerate(names):
+            if weights[index] is not None:
+                given[name] = weights[index]
     if torch.compiler.is_compiling():  # the compiler must see the upload, to keep it out of a graph
         for name in ("mask", "lengths"):
             if given.get(name) is not None:
                 given[name] = given[name].to(given["input"].device)
-    out = LSTM(**given) if given["w_proj"] is None else PROJECTED_LSTM(**given)
+    out = LSTM(**given) if directions[0].w_proj is None else PROJECTED_LSTM(**given)
     return out["y"], out["y_final"], out["c_final"]
 
 

@@ -45,7 +45,7 @@ def _in_order(state: State, order: Tensor | None) -> State:
 
 def checked_state(hx: State, shapes: Sequence[tuple[int, ...]], like: Tensor) -> State:
     """h and c in float32, each of its shape."""
-    if not isinstance(hx, tuple | list) or len(hx) != 2:
+    if not isinstance(hx, (tuple, list)) or len(hx) != 2:
         raise TypeError("hx must be a pair (h_0, c_0)")
     for index, state in enumerate(hx):
         if not isinstance(state, Tensor):
@@ -178,7 +178,7 @@ class LSTM(PackableLSTM):
         PackedSequence: the padding is never read, the output is 0 there, and each sequence's
         reverse direction starts at its own end.
         """
-        if not isinstance(input, Tensor | PackedSequence):
+        if not isinstance(input, (Tensor, PackedSequence)):
             if isinstance(input, fx.Proxy):
                 return as_fx_leaf(self, LSTM, input, hx, lengths)
             raise TypeError(f"input must be a tensor or PackedSequence, got {type(input).__name__}")

@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import nativeops.torch as nt
+from nativeops.torch._compiler import allow_in_compiler
 from support import python
 
 pytestmark = pytest.mark.filterwarnings(
@@ -80,12 +81,11 @@ def test_torch_export_keeps_our_operators(strict):
 
 COMPILES = """
 import sys, torch
-{first}
 import nativeops.torch as nt
 
 ours, theirs, x = nt.LSTM(2, 2), torch.nn.LSTM(2, 2), torch.ones(1, 2)
 ours(x)
-assert ("torch._dynamo" in sys.modules) == {is_imported}
+assert "torch._dynamo" not in sys.modules
 torch.compile(lambda x: ours(x), fullgraph=True, backend="eager")(x)
 try:
     torch.compile(lambda x: theirs(x), fullgraph=True, backend="eager")(x)
@@ -94,7 +94,14 @@ except torch._dynamo.exc.Unsupported:
 """
 
 
-@pytest.mark.parametrize("first", ["", "import torch._dynamo"])
-def test_the_compiler_takes_our_lstm_alone_whenever_it_is_imported(first):
-    done = python("-c", COMPILES.format(first=first, is_imported=bool(first)))
-    assert done.stdout == "refused\n"
+def test_a_compiler_that_is_imported_later_takes_our_lstm_alone():
+    assert python("-c", COMPILES).stdout == "refused\n"
+
+
+def test_a_compiler_that_was_imported_before_is_told_at_once():
+    lstm, x = type("Other", (nn.LSTM,), {"forward": lambda _, x: 2 * x})(2, 2), torch.ones(1)
+    compiled = torch.compile(lambda x: lstm(x), fullgraph=True, backend="eager")
+    with pytest.raises(torch._dynamo.exc.Unsupported):
+        compiled(x)
+    allow_in_compiler(type(lstm))
+    assert compiled(x) == 2
