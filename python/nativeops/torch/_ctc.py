@@ -1,34 +1,24 @@
 """The replacement for torch.nn.functional.ctc_loss, and its operators."""
 
-import re
-from collections.abc import Mapping
-
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from nativeops._core.calls import call
 from nativeops._core.convert import flag
 from nativeops.torch import _tensors
+from nativeops.torch._composed import ctc_losses
+from nativeops.torch._fallback import as_fx_leaf, is_traced, needs_pytorch
 from nativeops.torch._loss import Loss, zeroed_infinity
-from nativeops.torch._operator import Values
+from nativeops.torch._names import Renamed
+from nativeops.torch._operator import Values, in_transform
 from nativeops.torch._place import TorchPlace
 from nativeops.torch._tensors import Integers, as_tensor, budget, floats, integer, option, scalar
 
 REDUCTIONS = ("none", "mean", "sum")
-_PYTORCH_NAMES = {
-    "scores": "log_probs",
-    "lengths": "input_lengths",
-    "target_lens": "target_lengths",
-}
+PYTORCH_NAMES = {"scores": "log_probs", "lengths": "input_lengths", "target_lens": "target_lengths"}
 # From this many labels on, passes over the scores cost more than the sweeps. Then a float32 copy of
 # a 16-bit gradient is dearer than computing it anew, should d_loss turn out not to be ones.
 _MANY_LABELS = 512
-
-
-def with_pytorch_names(error: Exception, names: Mapping[str, str] = _PYTORCH_NAMES) -> Exception:
-    """The error, with C's names of the arguments replaced in its message."""
-    error.args = (re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(error)),)
-    return error
 
 
 def padded_targets(targets: Tensor, target_lens: Tensor) -> Tensor:
@@ -68,10 +58,8 @@ class _Ctc(Loss):
         return is_narrow and (given["d_loss"] is not None or scores.shape[-1] >= _MANY_LABELS)
 
     def compute(self, given: Values, place: TorchPlace, outputs: Values) -> None:
-        try:
+        with Renamed(PYTORCH_NAMES):
             self._compute(given, place, outputs)
-        except (ValueError, TypeError) as error:
-            raise with_pytorch_names(error) from None
 
     def _compute(self, given: Values, place: TorchPlace, outputs: Values) -> None:
         loss, counts = outputs["loss"], _tensors.int32("target_lens", given["target_lens"])
@@ -166,8 +154,23 @@ def ctc_loss(
     return loss if batched else loss.squeeze(0)
 
 
-class CTCLoss(nn.Module):
-    """The replacement for torch.nn.CTCLoss. Its arguments are those of `ctc_loss`."""
+def _check_targets(targets: Tensor, counts: Tensor, labels: int, blank: int) -> None:
+    """What the kernels refuse. PyTorch would read outside the scores."""
+    with Renamed(PYTORCH_NAMES):
+        rows = padded_targets(targets, _tensors.int32("target_lens", counts))
+    for b, (row, count) in enumerate(zip(rows.tolist(), counts.int().tolist(), strict=False)):
+        for index, label in enumerate(row[:count]):
+            if label == blank or not 0 <= label < labels:
+                raise ValueError(
+                    f"targets[{b}, {index}] is {label}, which is the blank or outside "
+                    f"0..{labels - 1}"
+                )
+
+
+class CTCLoss(nn.CTCLoss):
+    """A torch.nn.CTCLoss with the arguments of `ctc_loss`, and with `LSTM`'s fallback."""
+
+    kind = "log_prob"
 
     def __init__(
         self,
@@ -191,5 +194,34 @@ class CTCLoss(nn.Module):
         target_lengths: Integers,
     ) -> Tensor:
         """The loss."""
+        rest = targets, input_lengths, target_lengths
+        if isinstance(log_probs, Tensor) and needs_pytorch(self, log_probs):
+            return self._run_in_pytorch(log_probs, *rest)
+        if isinstance(log_probs, fx.Proxy):
+            return as_fx_leaf(self, CTCLoss, log_probs, *rest)
         options = (self.blank, self.reduction, self.zero_infinity)
-        return ctc_loss(log_probs, targets, input_lengths, target_lengths, *options, kind=self.kind)
+        return ctc_loss(log_probs, *rest, *options, kind=self.kind)
+
+    def _run_in_pytorch(
+        self,
+        log_probs: Tensor,
+        targets: Integers,
+        input_lengths: Integers,
+        target_lengths: Integers,
+    ) -> Tensor:
+        scores = log_probs.unsqueeze(1) if log_probs.dim() == 2 else log_probs
+        if scores.dim() != 3 or not scores.is_floating_point():
+            floats("log_probs", scores, 3)  # raises
+        scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+        labels = as_tensor("targets", targets)
+        labels = labels.reshape(1, -1) if log_probs.dim() == 2 else labels
+        lengths = _vector("input_lengths", input_lengths)
+        counts = _vector("target_lengths", target_lengths)
+        if not (is_traced() or in_transform() or scores.is_meta):
+            _check_targets(labels.cpu(), counts.cpu(), scores.shape[2], self.blank)
+        labels, counts = labels.to(scores.device, torch.int64), counts.long()
+        loss = ctc_losses(scores, labels, lengths, counts, self.kind, self.blank)
+        loss = zeroed_infinity(loss) if self.zero_infinity else loss
+        if self.reduction == "mean":
+            return (loss / counts.to(loss).clamp(min=1)).mean()
+        return loss.sum() if self.reduction == "sum" or log_probs.dim() == 2 else loss

@@ -9,9 +9,10 @@ from torch import Tensor
 from nativeops._core.calls import call, is_recording
 from nativeops._core.context import is_checked
 from nativeops._core.convert import flag
-from nativeops.torch._ctc import REDUCTIONS, with_pytorch_names
+from nativeops.torch._ctc import REDUCTIONS
 from nativeops.torch._loss import scaled, zeroed_infinity
-from nativeops.torch._operator import Operator, Values, kept
+from nativeops.torch._names import Renamed
+from nativeops.torch._operator import Operator, Values, in_transform, kept
 from nativeops.torch._place import TorchPlace
 from nativeops.torch._tensors import Integers, admit, budget, option
 from nativeops.torch._transducer import check_on_host, counted_from_the_end, target_rows
@@ -37,18 +38,17 @@ class _Joint(Operator):
     def compute(self, given: Values, place: TorchPlace, outputs: Values) -> None:
         if given["summed"] and given["d_loss"] is not None:
             given["d_loss"] = given["d_loss"].expand(len(given["encoder"]))
-        try:
+        with Renamed(_PYTORCH_NAMES):
             check_on_host(given, place, given["encoder"].shape[1])
             loss = call(self.entry, place, given, outputs | {"loss": None})["loss"]
-        except (ValueError, TypeError) as error:
-            raise with_pytorch_names(error, _PYTORCH_NAMES) from None
         loss = zeroed_infinity(loss) if given["zero_infinity"] else loss
         outputs["loss"].copy_(loss.sum() if given["summed"] else loss)
 
     def request(self, given: Values, is_direct: bool) -> None:
+        is_early = given["summed"] and not in_transform()
         for name in _INPUTS:
             needs_gradient = given[name] is not None and given[name].requires_grad
-            given[f"for_{name}"] = given["summed"] and needs_gradient
+            given[f"for_{name}"] = is_early and needs_gradient
 
     def keep(self, ctx: Any, given: Values, outputs: Values) -> None:
         gradients = {name: each for name, each in outputs.items() if name != "loss"}
@@ -59,8 +59,9 @@ class _Joint(Operator):
         d_loss, given = gradients["d_loss"], kept(ctx)
         if d_loss is None:
             return {}
+        is_early = all(given[f"for_{name}"] for name in needed)
         # Those three are to see the call of backward.
-        if given["summed"] and not (torch.is_grad_enabled() or is_checked() or is_recording()):
+        if is_early and not (torch.is_grad_enabled() or is_checked() or is_recording()):
             return {f"d_{name}": scaled(given[f"d_{name}"], d_loss) for name in needed}
         assert self.gradient
         flags = {f"for_{name}": name in needed for name in _INPUTS}
@@ -110,7 +111,7 @@ def joint_rnnt_loss(
         activation: "tanh" or "relu".
     """
     option("reduction", reduction, REDUCTIONS)
-    try:
+    with Renamed(_PYTORCH_NAMES):
         given = admit(
             _JOINT.entry,
             encoder=encoder,
@@ -124,8 +125,6 @@ def joint_rnnt_loss(
             monotonic=monotonic,
             delay_penalty=delay_penalty,
         )
-    except (ValueError, TypeError) as error:
-        raise with_pytorch_names(error, _PYTORCH_NAMES) from None
     loss: Tensor = _JOINT(
         **given,
         blank=counted_from_the_end(blank, weight.shape[0]),
