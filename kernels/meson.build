@@ -21,6 +21,7 @@ simd_sources = files(
   'lstm/cpu/forward.cpp',
   'lstm/cpu/gradients.cpp',
   'lstm/cpu/pack.cpp',
+  'lstm/cpu/unpacked.cpp',
   'transducer/cpu/joint.cpp',
   'transducer/cpu/loss.cpp',
 )

@@ -124,15 +124,15 @@ bool uses_dot() { return kIsWide && has_dot_products(); }
 
 }  // namespace
 
-void LeftRows::quantise(int64_t depth) {
+void LeftRows::quantise() {
   // Adding it rounds to an integer, which the low byte then holds.
   const Vec rounding = splat(0x1.8p23F + (kDotIsUnsigned && uses_dot() ? 128 : 0));
   const hn::Rebind<uint8_t, Floats> narrow;
-  for (int64_t r = 0; r < count_; ++r) {
+  for (int64_t r = 0; r < count; ++r) {
     Vec largest = splat(0x1p-100F);  // so that its reciprocal is finite
     Vec poison = splat(0);           // NaN if a value is not finite
     for (int64_t k = 0; k < depth; k += kLanes) {
-      const Vec values = load_first(rows_[r] + k, depth - k);
+      const Vec values = load_first(rows[r] + k, depth - k);
       largest = hn::Max(largest, hn::Abs(values));
       poison = hn::MulAdd(values, splat(0), poison);
     }
@@ -140,7 +140,7 @@ void LeftRows::quantise(int64_t depth) {
     scales_[r] = scale + sum_of_lanes(poison);
     const Vec factor = splat(1 / scale);
     for (int64_t k = 0; k < round_up(depth, 4); k += kLanes) {
-      const Vec rounded = load_first(rows_[r] + k, depth - k) * factor + rounding;
+      const Vec rounded = load_first(rows[r] + k, depth - k) * factor + rounding;
       const IntVec low = hn::And(hn::BitCast(Ints(), rounded), hn::Set(Ints(), 0xff));
       hn::StoreU(hn::DemoteTo(narrow, low), narrow, bytes_ + r * pitch_for(depth) + k);
     }
@@ -148,9 +148,9 @@ void LeftRows::quantise(int64_t depth) {
 }
 
 void LeftRows::multiply_int8(const Panel& panel, float* const* c, int64_t column) const {
-  const QuantisedRows a = {bytes_, pitch_for(panel.depth), scales_};
-  if (uses_dot()) return multiply_tiles<kIsWide>(a, count_, panel, c, column);
-  multiply_tiles<false>(a, count_, panel, c, column);
+  const QuantisedRows a = {bytes_, pitch_for(depth), scales_};
+  if (uses_dot()) return multiply_tiles<kIsWide>(a, count, panel, c, column);
+  multiply_tiles<false>(a, count, panel, c, column);
 }
 
 }  // namespace nops::cpu::NOPS_SIMD

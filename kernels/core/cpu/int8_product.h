@@ -15,25 +15,26 @@ class LeftRows {
     return std::min(kBatchRows, kMostInt8Depth / pitch_for(depth));
   }
 
-  // NOLINTNEXTLINE(*-member-init): only int8 needs the arrays
-  LeftRows(const float* const* rows, int64_t count, int64_t depth, Precision precision)
-      : rows_(rows), count_(count) {
-    if (precision == Precision::kInt8) quantise(depth);
+  LeftRows(const float* const* each, int64_t row_count, int64_t row_depth, Precision precision)
+      : rows(each), count(row_count), depth(row_depth) {
+    if (precision == Precision::kInt8) quantise();
   }
 
   // c[r][column + j] = the sum over k of rows[r][k] weights[k][j].
   void multiply(const Panel& panel, float* const* c, int64_t column) const {
     if (panel.precision == Precision::kInt8) return multiply_int8(panel, c, column);
-    multiply_panel(rows_, count_, panel, c, column, false);
+    multiply_panel(rows, count, panel, c, column, false);
   }
+
+  const float* const* const rows;
+  const int64_t count;
+  const int64_t depth;
 
  private:
   static int64_t pitch_for(int64_t depth) { return round_up(depth, 16); }
-  void quantise(int64_t depth);
+  void quantise();
   void multiply_int8(const Panel& panel, float* const* c, int64_t column) const;
 
-  const float* const* rows_;
-  int64_t count_;
   float scales_[kBatchRows];
   HWY_ALIGN uint8_t bytes_[kMostInt8Depth];
 };

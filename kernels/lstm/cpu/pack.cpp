@@ -26,13 +26,14 @@ void pack_gates(const LstmWeights& weights, Matrix<const float> from, int64_t de
 
 void lstm_pack(const LstmWeights& weights, const LstmPanels& panels, Range vectors,
                Range output_vectors) {
-  pack_gates(weights, weights.w, weights.output_width, panels.w, vectors);
+  if (panels.w != nullptr) pack_gates(weights, weights.w, weights.output_width, panels.w, vectors);
   if (panels.w_proj != nullptr) {
     ColumnPanels{panels.w_proj, weights.cells, output_vectors}.pack(
         weights.w_proj, weights.output_width, {0, weights.cells});
   }
   if (!weights.w_in.present) return;
-  pack_gates(weights, weights.w_in, weights.input_width, panels.w_in, vectors);
+  if (panels.w_in != nullptr)
+    pack_gates(weights, weights.w_in, weights.input_width, panels.w_in, vectors);
   if (weights.b.present) {
     pack_gates(weights, {weights.b.data, 0, 1, true}, 1, panels.b, vectors);
   } else {

@@ -5,6 +5,7 @@
 #include "kernels/core/cpu/int8_product.h"
 #include "kernels/lstm/cpu/cell.h"
 #include "kernels/lstm/cpu/column_panels.h"
+#include "kernels/lstm/cpu/unpacked.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace nops::cpu::NOPS_SIMD {
@@ -140,11 +141,18 @@ class LstmThread {
     return h_at(work.rows.previous_frame[row.number], row.sequence);
   }
 
-  // Of w or w_in.
-  [[nodiscard]] Panel gate_panel(const float* panels, int64_t depth, int64_t vector) const {
+  // c[r] + column = the rows times one vector of cells of w or w_in, which has these panels.
+  HWY_INLINE void multiply_gates(const LeftRows& rows, Matrix<const float> w, const float* panels,
+                                 int64_t vector, float* const* c, int64_t column) const {
+    if (work.reads_unpacked) {
+      for (int64_t r = 0; r < rows.count; ++r) {
+        multiply_unpacked(rows.rows[r], p, w, rows.depth, vector, c[r] + column);
+      }
+      return;
+    }
     const Precision precision = work.panels.precision;
-    return {panels + vector * stored_depth(depth, precision) * kPanelColumns, depth, kPanelVectors,
-            precision};
+    const float* panel = panels + vector * stored_depth(rows.depth, precision) * kPanelColumns;
+    rows.multiply({panel, rows.depth, kPanelVectors, precision}, c, column);
   }
 
   [[nodiscard]] float* window_gates(int64_t vector, int64_t position) const {
@@ -168,8 +176,8 @@ class LstmThread {
     }
     const LeftRows rows(x, batch.count, p.input_width, work.panels.precision);
     for (int64_t v = vectors.begin; v < vectors.end; ++v) {
-      rows.multiply(gate_panel(work.panels.w_in, p.input_width, v), out,
-                    window_gates(v, 0) - work.window_gates);
+      multiply_gates(rows, p.w_in, work.panels.w_in, v, out,
+                     window_gates(v, 0) - work.window_gates);
     }
   }
 
@@ -187,7 +195,7 @@ class LstmThread {
     const LeftRows rows(h, batch.count, p.output_width, work.panels.precision);
     for (int64_t n = 0; n < vectors.size(); ++n) {
       const int64_t v = descending ? vectors.end - 1 - n : vectors.begin + n;
-      rows.multiply(gate_panel(work.panels.w, p.output_width, v), out, 0);
+      multiply_gates(rows, p.w, work.panels.w, v, out, 0);
       for (int64_t r = 0; r < batch.count; ++r) use(v, batch.rows[r], load_gates(products[r]));
     }
   }

@@ -51,6 +51,7 @@ struct LstmWork {
   int64_t padded_cells = 0;
   int64_t padded_outputs = 0;
   LstmPanels panels;
+  bool reads_unpacked = false;  // w and w_in, which then have no panels
   float* zeros = nullptr;       // an absent row of h or c
   float* cell_state = nullptr;  // [B][padded_cells]: c; in backward, its gradient
   // Only with a projection. Forward: (B, H). Backward: (span's rows, H), where a row first holds

@@ -124,6 +124,11 @@ int32_t usable_threads(int32_t option) {
   return option > 0 ? option : omp_get_max_threads();
 }
 
+bool oversubscribes() {
+  static const bool is_set = variable_is("NATIVEOPS_OVERSUBSCRIBE", "1");
+  return is_set;
+}
+
 int32_t threads_for(double work, double work_per_thread, int32_t usable) {
   return static_cast<int32_t>(std::clamp<double>(work / work_per_thread, 1, usable));
 }
@@ -137,10 +142,8 @@ void run_team(int32_t threads, void (*body)(const void*, const Team&), const voi
   const RunningTeam running;
   if (openmp_is_closed) return run({});
 
-  // Spinning must outlast a wake-up, or one sleep leads to the next. For the tests, oversubscribing
-  // divides the work as though each thread had a core.
-  static const bool oversubscribes = variable_is("NATIVEOPS_OVERSUBSCRIBE", "1");
-  static const int32_t spins = oversubscribes                              ? 1
+  // Spinning must outlast a wake-up, or one sleep leads to the next.
+  static const int32_t spins = oversubscribes()                            ? 1
                                : variable_is("OMP_WAIT_POLICY", "passive") ? 0
                                                                            : 1 << 13;
 
@@ -148,7 +151,7 @@ void run_team(int32_t threads, void (*body)(const void*, const Team&), const voi
   // as they are where OpenMP binds each thread to one.
   cpu_set_t cores = own_cores();
   const int32_t callers_cores = CPU_COUNT(&cores);
-  bool counts_cores = callers_cores < threads && !oversubscribes;
+  bool counts_cores = callers_cores < threads && !oversubscribes();
   if (counts_cores && shortage.own_cores == callers_cores &&
       std::chrono::steady_clock::now() < shortage.expiry) {
     threads = std::min(threads, shortage.team_cores);

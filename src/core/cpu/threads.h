@@ -10,6 +10,9 @@ namespace nops::cpu {
 // What a context's thread option means now: OpenMP's default for 0, and 1 after a fork or exit.
 int32_t usable_threads(int32_t option);
 
+// For the tests: the work is divided as though each thread had a core.
+bool oversubscribes();
+
 // The threads that `work` repays, when one is worth waking for `work_per_thread`.
 int32_t threads_for(double work, double work_per_thread, int32_t usable);
 

@@ -56,9 +56,10 @@ LstmPanels take_panels(Arena& arena, const PanelShape& shape) {
   const auto take = [&](int64_t depth, int64_t width) {
     return arena.take<float>(stored_depth(depth, shape.precision), width);
   };
-  LstmPanels panels = {.w = take(shape.output_width, columns), .precision = shape.precision};
+  LstmPanels panels = {.precision = shape.precision};
+  if (shape.has_gate_panels) panels.w = take(shape.output_width, columns);
   if (shape.has_w_in) {
-    panels.w_in = take(shape.input_width, columns);
+    if (shape.has_gate_panels) panels.w_in = take(shape.input_width, columns);
     panels.b = arena.take<float>(columns);
   }
   if (shape.has_w_proj) {

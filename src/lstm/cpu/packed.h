@@ -13,6 +13,7 @@ struct PanelShape {
   bool has_w_in;
   bool has_w_proj;
   Precision precision = Precision::kFloat32;
+  bool has_gate_panels = true;  // for w and w_in
 };
 LstmPanels take_panels(Arena& arena, const PanelShape& shape);
 

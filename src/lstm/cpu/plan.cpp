@@ -17,6 +17,8 @@ namespace {
 constexpr int64_t kCacheLineBytes = 64;
 // Forward projects about so many rows at once: enough to repay fetching w_in.
 constexpr int64_t kWindowRows = 192;
+// Packing the weights takes about as long as it saves on so many rows.
+constexpr int64_t kMostUnpackedRows = 4;
 // Backward's products reach their full speed at about so many rows.
 constexpr int64_t kSpanRows = 2048;
 
@@ -36,8 +38,9 @@ void take_forward(Arena& arena, const LstmParams& p, LstmWork& work) {
   const int64_t visits = ceil_div(kWindowRows, std::max<int64_t>(p.sequences, 1));
   work.window_visits = std::max<int64_t>(1, std::min(visits, p.visits));
   if (!p.packed.present) {
-    work.panels =
-        take_panels(arena, {p.cells, p.input_width, p.output_width, p.has_x, p.has_w_proj});
+    work.reads_unpacked = p.visits * p.sequences <= kMostUnpackedRows;
+    work.panels = take_panels(arena, {p.cells, p.input_width, p.output_width, p.has_x, p.has_w_proj,
+                                      Precision::kFloat32, !work.reads_unpacked});
   }
   if (p.has_w_proj) work.cell_outputs = take_matrix(arena, p.sequences, p.cells);
   if (p.has_x) {
@@ -244,12 +247,13 @@ void run_lstm(LstmParams params, Buffer scratch, const KernelTable& kernels, con
   work.multiply = blas.multiply;
 
   // In multiply-adds. Fetching or packing the weights counts as two more rows.
-  constexpr double kWorkPerThread = 1 << 16;
+  // A thread repays its start after some microseconds; the tests want small calls divided too.
+  const double work_per_thread = oversubscribes() ? 1 << 16 : 1 << 19;
   const int64_t rows = work.rows.begin[params.visits];
   const int64_t depth = recurrent_depth(params) + 4 * params.input_width;
   const double total = static_cast<double>((rows + 2) * params.cells) *
                        static_cast<double>(stored_depth(depth, work.panels.precision) + 100);
-  run_team(threads_for(total, kWorkPerThread, threads), [&](const Team& team) {
+  run_team(threads_for(total, work_per_thread, threads), [&](const Team& team) {
     const LstmSplit split = choose_split(params, work.panels.precision, rows, kernels.lanes, team);
     (params.backward ? kernels.lstm_backward : kernels.lstm_forward)(params, work, split, team);
   });
