@@ -63,6 +63,7 @@ test_cases = static_library(
     'lstm/accuracy_test.cpp',
     'lstm/directions_test.cpp',
     'lstm/packed_test.cpp',
+    'lstm/precision_test.cpp',
     'lstm/projection_test.cpp',
     'lstm/state_test.cpp',
     'support/main.cpp',
@@ -102,6 +103,7 @@ test_runs = {
   'transducer': ['[transducer]', {}],
   'builders': ['[builders]', {}],
   'api': ['[api]', {}],
+  'int8-without-dot-products': ['[precision]', {'NATIVEOPS_NO_DOT_PRODUCTS': '1'}],
 }
 if host_machine.cpu_family() == 'x86_64'
   # Where OpenBLAS falls back to its slowest kernels, a built-in matrix product takes its place.

@@ -53,6 +53,17 @@ TEST_CASE("lstm: one frame at a time with packed weights equals one long call", 
   }
 }
 
+TEST_CASE("lstm: a few rows, for which nothing is packed", "[lstm][host]") {
+  for (int32_t seed = 0; seed < random_cases(36); ++seed) {
+    CAPTURE(seed);
+    Random random(seed);
+    const LstmShape shape = {random.between(1, 2), random.between(1, 2),
+                             random.pick({1, 7, 16, 17, 65}), random.pick({0, 1, 16, 37}),
+                             random.pick({-1, -1, 9})};
+    check_lstm(varied_lstm(random, kVariants[seed % 3], shape), Setup::random(random));
+  }
+}
+
 TEST_CASE("lstm: packed weights that do not fit the call are refused", "[lstm]") {
   Random random(2);
   const LstmCase lstm = full_lstm(random, NOPS_LSTM2, {3, 2, 20, 4});

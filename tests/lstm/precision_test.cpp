@@ -1,0 +1,152 @@
+// Packed weights in float16 and int8.
+#include <cmath>
+
+#include "tests/lstm/case.h"
+#include "tests/support/catch.h"
+#include "tests/support/expect.h"
+
+namespace nops::test {
+namespace {
+
+Call pack_as(int32_t precision, const Backend& backend, const LstmCase& lstm,
+             const Setup& setup = {}) {
+  Call call = lstm_pack(backend, lstm, setup);
+  auto& args = *call.args<nops_lstm_pack_args>();
+  args.precision = precision;
+  call.arguments().pop_back();  // `packed`, which now has another size
+  call.output_buffer("packed", args.packed, call.sizes().result_bytes);
+  return call;
+}
+
+Results infer(int32_t precision, const Backend& backend, const LstmCase& lstm,
+              const Setup& setup = {}) {
+  const Bytes packed = pack_as(precision, backend, lstm, setup).results().buffer;
+  return lstm_forward(backend, lstm, false, setup, packed).results();
+}
+
+std::vector<Backend> cpu_backends() {
+  std::vector<Backend> all = backends();
+  std::erase_if(all, [](const Backend& backend) { return !backend.on_cpu(); });
+  return all;
+}
+
+LstmShape random_shape(Random& random) {
+  return {random.pick({0, 1, 5, 30}), random.pick({1, 2, 7, 13}), random.pick({7, 16, 33, 65}),
+          random.pick({0, 1, 8, 37}), random.pick({-1, -1, 5, 70})};
+}
+
+TEST_CASE("lstm: float16 weights give the results of their rounded values",
+          "[lstm][host][precision]") {
+  for (int32_t seed = 0; seed < random_cases(16); ++seed) {
+    CAPTURE(seed);
+    Random random(seed);
+    const LstmCase lstm = varied_lstm(random, NOPS_LSTM2, random_shape(random));
+    LstmCase rounded = lstm;
+    for (Array* weights : {&rounded.w, &rounded.w_in, &rounded.w_proj}) {
+      weights->values = narrowed(*weights, NOPS_FLOAT16).values;
+    }
+    const Results reference = reference_lstm(rounded);
+    const Setup setup = Setup::random(random);
+    for (const Backend& backend : cpu_backends()) {
+      expect_lstm(lstm, infer(NOPS_PRECISION_FLOAT16, backend, lstm, setup), reference);
+    }
+  }
+}
+
+// Each row, or each column, becomes whole multiples of a step of its own, of which one is 127.
+// With `extreme` all are 127 or -127, the most that a sum of products has to hold.
+void put_on_grid(Array& array, bool by_rows, double largest, bool extreme, Random& random) {
+  const int64_t width = array.shape.back();
+  const int64_t lines = by_rows ? array.size() / width : width;
+  const int64_t length = array.size() / lines;
+  for (int64_t line = 0; line < lines; ++line) {
+    const double step = largest / 127 * random.pick({1, 2, 5}) / 5;
+    const int64_t peak = random.between(0, length - 1);
+    for (int64_t k = 0; k < length; ++k) {
+      const int32_t level =
+          extreme || k == peak ? random.pick({127, 127, 127, -127}) : random.between(-127, 127);
+      array(by_rows ? line * width + k : k * width + line) = level * step;
+    }
+  }
+  array.round();
+}
+
+TEST_CASE("lstm: int8 is exact on values that it holds", "[lstm][host][precision]") {
+  Random random(1);
+  for (const LstmShape shape : {LstmShape{1, 1, 5, 3},
+                                {1, 7, 33, 18},
+                                {1, 11, 16, 64},
+                                {1, 35, 3, 1001}}) {  // more rows than are quantised at once
+    for (const bool extreme : {false, true}) {
+      LstmCase lstm = full_lstm(random, NOPS_LSTM2, shape);
+      put_on_grid(lstm.x, true, 1, extreme, random);
+      put_on_grid(lstm.y0, true, 1, extreme, random);
+      put_on_grid(lstm.w_in, false, 4.0 / shape.input_width, extreme, random);
+      put_on_grid(lstm.w, false, 4.0 / shape.cells, extreme, random);
+      const Results reference = reference_lstm(lstm);
+      for (const Backend& backend : cpu_backends()) {
+        expect_lstm(lstm, infer(NOPS_PRECISION_INT8, backend, lstm), reference);
+      }
+    }
+  }
+}
+
+TEST_CASE("lstm: the stated bounds on PyTorch's initial weights", "[lstm][host][precision]") {
+  for (int32_t seed = 0; seed < random_cases(16); ++seed) {
+    CAPTURE(seed);
+    Random random(seed);
+    LstmCase lstm = varied_lstm(random, NOPS_LSTM2, random_shape(random));
+    for (Array* weights : {&lstm.w, &lstm.w_in, &lstm.b, &lstm.w_proj}) {
+      for (double& w : weights->values) w = (2 * random.uniform() - 1) / std::sqrt(lstm.cells());
+      weights->round();
+    }
+    const Results reference = reference_lstm(lstm);
+    const Setup setup = Setup::random(random);
+    for (const Backend& backend : cpu_backends()) {
+      expect_norm(infer(NOPS_PRECISION_FLOAT16, backend, lstm, setup), "y", reference["y"], 1e-3);
+      expect_norm(infer(NOPS_PRECISION_INT8, backend, lstm, setup), "y", reference["y"], 1.5e-2);
+    }
+  }
+}
+
+TEST_CASE("lstm: int8 with zeros, and with values that are not finite", "[lstm][host][precision]") {
+  Random random(2);
+  for (const Backend& backend : cpu_backends()) {
+    LstmCase lstm = full_lstm(random, NOPS_LSTM2, {1, 3, 6, 20});
+    lstm.x = filled(lstm.x.shape, 0);
+    lstm.w = filled(lstm.w.shape, 0);
+    Array expected = reference_lstm(lstm)["y"];
+    expect_norm(infer(NOPS_PRECISION_INT8, backend, lstm), "y", expected, 1e-5);
+
+    lstm.x(0, 0, 19) = kNan;
+    lstm.x(0, 2, 0) = kInf;
+    for (int64_t cell = 0; cell < 6; ++cell) expected(0, 0, cell) = expected(0, 2, cell) = kNan;
+    lstm.w_in(7, 4) = expected(0, 1, 4) = kNan;
+    expect_close(infer(NOPS_PRECISION_INT8, backend, lstm), "y", expected, 1e-6);
+  }
+}
+
+TEST_CASE("lstm: what a precision cannot serve is refused", "[lstm][host][precision]") {
+  Random random(3);
+  const Backend backend = cpu_backend(1);
+  LstmCase lstm = full_lstm(random, NOPS_LSTM2, {2, 2, 1, 4});
+  for (const int32_t precision : {NOPS_PRECISION_FLOAT16, NOPS_PRECISION_INT8}) {
+    const Bytes packed = pack_as(precision, backend, lstm).results().buffer;
+    Call training = lstm_forward(backend, lstm, true, {}, packed);
+    expect_refusal(training, NOPS_ERROR_VALUE, {"packed", "inference", "training"});
+  }
+  Call unknown = lstm_pack(backend, lstm);
+  unknown.args<nops_lstm_pack_args>()->precision = 3;
+  expect_refusal(unknown, NOPS_ERROR_VALUE, {"precision", "3"});
+
+  lstm.w_in(3, 1) = 65520;
+  Call large = pack_as(NOPS_PRECISION_FLOAT16, backend, lstm);
+  expect_refusal(large, NOPS_ERROR_VALUE, {"w_in", "65520", "float16"});
+
+  lstm.w_in = filled({32769, 4}, 1);
+  Call deep = pack_as(NOPS_PRECISION_INT8, backend, lstm);
+  expect_refusal(deep, NOPS_ERROR_TOO_LARGE, {"w_in", "32768"});
+}
+
+}  // namespace
+}  // namespace nops::test
