@@ -164,7 +164,7 @@ make_python_env() {
 # pip_install ARGUMENT...: into .venv; call python_env first.
 pip_install() {
   say "Installing into .venv with pip: $*"
-  "$root/.venv/bin/python" -m pip install -q "$@"
+  "$root/.venv/bin/python" -m pip install -q --no-compile "$@"
 }
 
 # install_requirements EXTRA...: what the package and those extras need, without building it.

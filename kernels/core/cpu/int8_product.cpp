@@ -136,9 +136,10 @@ void LeftRows::quantise() {
       largest = hn::Max(largest, hn::Abs(values));
       poison = hn::MulAdd(values, splat(0), poison);
     }
-    const float scale = max_of_lanes(largest) / 127;
-    scales_[r] = scale + sum_of_lanes(poison);
-    const Vec factor = splat(1 / scale);
+    scales_[r] = max_of_lanes(largest) / 127 + sum_of_lanes(poison);
+  }
+  for (int64_t r = 0; r < count; ++r) {
+    const Vec factor = splat(1 / scales_[r]);
     for (int64_t k = 0; k < round_up(depth, 4); k += kLanes) {
       const Vec rounded = load_first(rows[r] + k, depth - k) * factor + rounding;
       const IntVec low = hn::And(hn::BitCast(Ints(), rounded), hn::Set(Ints(), 0xff));

@@ -43,8 +43,6 @@ HWY_INLINE Vec next_cell_state(const Gates& gates, Vec c) {
   return hn::MulAdd(gates.f, c, gates.i * gates.g);
 }
 
-HWY_INLINE Vec cell_output(const Gates& gates, Vec c) { return gates.o * tanh(c); }
-
 struct CellGradient {
   Gates da;
   Vec dc_previous;

@@ -21,6 +21,9 @@ void step(const LstmThread& thread, const RowBatch& batch, bool descending) {
   const LstmWork& work = thread.work;
   const bool saves_gates = p.training && p.variant != LstmVariant::kLowmem;
   const bool saves_cells = p.training && p.variant == LstmVariant::kLstm2;
+  const auto outputs_of = [&](const Row& row) {
+    return p.has_w_proj ? work.cell_outputs.row(row.sequence) : p.y.row(row.frame, row.sequence);
+  };
   const auto finish = [&](int64_t vector, const Row& row, const Gates& product) NOPS_LAMBDA {
     const int64_t cell = vector * kLanes;
     const int64_t count = p.cells - cell;
@@ -30,9 +33,7 @@ void step(const LstmThread& thread, const RowBatch& batch, bool descending) {
     const Vec previous = load_first(state, count);
     const Vec c = next_cell_state(gates, previous);
     store(c, state);
-    float* output =
-        p.has_w_proj ? work.cell_outputs.row(row.sequence) : p.y.row(row.frame, row.sequence);
-    store_first(cell_output(gates, c), output + cell, count);
+    store_first(gates.o, outputs_of(row) + cell, count);
     if (saves_gates) {
       const auto saved = thread.saved_gates(row.number, cell);
       store_gates(gates, saved.first, saved.gap, count);
@@ -40,6 +41,17 @@ void step(const LstmThread& thread, const RowBatch& batch, bool descending) {
     if (saves_cells) store_first(previous, work.saved_cells + row.number * p.cells + cell, count);
   };
   thread.for_recurrent_products(batch, descending, finish);
+
+  // o tanh(c) has a loop of its own. After the gates it would make a chain too long to overlap.
+  const Range cells = thread.cells;
+  for (int64_t r = 0; r < batch.count; ++r) {
+    float* outputs = outputs_of(batch.rows[r]);
+    const float* c = work.cell_state + batch.rows[r].sequence * work.padded_cells;
+    for (int64_t cell = cells.begin; cell < cells.end; cell += kLanes) {
+      const int64_t count = cells.end - cell;
+      store_first(load_first(outputs + cell, count) * tanh(load(c + cell)), outputs + cell, count);
+    }
+  }
 }
 
 // y = the cell outputs times w_proj. Rows of y have no room for a whole last vector.
