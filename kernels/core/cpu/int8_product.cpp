@@ -48,10 +48,13 @@ HWY_INLINE IntVec add_products(IntVec sum, IntVec a, IntVec w) {
   return sum;
 #else
   if (HasDot) {
+    asm(
 #if !defined(__ARM_FEATURE_DOTPROD)
-    asm volatile(".arch armv8.2-a+dotprod");
+        ".arch armv8.2-a+dotprod\n"
 #endif
-    asm volatile("sdot %0.4s, %1.16b, %2.16b" : "+w"(sum.raw) : "w"(a.raw), "w"(w.raw));
+        "sdot %0.4s, %1.16b, %2.16b"
+        : "+w"(sum.raw)
+        : "w"(a.raw), "w"(w.raw));
     return sum;
   }
   const int8x16_t left = vreinterpretq_s8_s32(a.raw);
