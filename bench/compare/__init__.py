@@ -1,1 +1,1 @@
-"""Times this library beside PyTorch, optax and RETURNN. `./run compare --help` tells more."""
+"""Times this library beside its peers. `./run compare --help` tells more."""

@@ -14,7 +14,8 @@ from . import report
 from .alignment import lexicon, noise, speech
 from .automata import MissingDataError, ctc, ctc_bfloat16, edge_list, staircase, wsj
 from .frameworks import ctc_in, keras_lstm
-from .lstm import lstm
+from .inference import inference
+from .lstm import cell, lstm
 from .measure import DisagreementError, Row, Workload, measure, sgemm_flops
 from .streaming import streaming
 from .sweep import TARGET, settings, sweep
@@ -31,6 +32,13 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "single": lambda: lstm(200, 1, 256, 256, target=1.5, training=False),
     "projected": lambda: lstm(100, 16, 512, 1024, target=1.5, proj_size=512),
     "streaming": lambda: streaming(200, 512, slowdown=1.5),
+    "cell": lambda: cell(1, 128, target=1.3),
+    "single-packed": lambda: inference(200, 1, 256, float32=1.5, int8=1.5),
+    "ocr": lambda: inference(128, 1, 512, float32=1.3, int8=1.5, float16=1.4, bidirectional=True),
+    "batch": lambda: inference(160, 32, 256, float32=1.05, int8=1.25),
+    "frame-640": lambda: inference(1, 1, 640, float32=1.2, int8=1.25, float16=1.4),
+    "frame-128": lambda: inference(1, 1, 128, float32=1.25, int8=1.25),
+    "tiny": lambda: ctc(20, 8, 33, 5, target=1.5, optax=False),
     "chars": lambda: ctc(500, 32, 32, 100, target=15),
     "bpe": lambda: ctc(250, 16, 5000, 60, target=5),
     "bpe-bfloat16": lambda: ctc_bfloat16(250, 16, 5000, 60),
@@ -42,7 +50,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "ragged-keras": lambda: keras_lstm(300, 16, 512, target=5),
     "edge-list": lambda: edge_list(500, 32, 32, 100, target=100),
     "staircase": lambda: staircase(100, 16, target=100),
-    "wsj": lambda: wsj(700, 128, target=500),
+    "wsj": lambda: wsj(700, 128, target=4 * 1140),  # release 1.0 was 1,140 times RETURNN
     "twenty": lambda: speech(4, {"torchaudio": 20}),
     "hour": lambda: speech(12, {"viterbi": 20}),
     "noise": lambda: noise(70000, 30, 15500, target=3),
@@ -63,8 +71,8 @@ def _positive(text: str) -> int:
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="./run compare",
-        description="Times this library beside the frameworks' own functions and RETURNN, and "
-        "checks that their results agree. Wants a quiet machine.",
+        description="Times this library beside the frameworks' own functions, ONNX Runtime and "
+        "RETURNN, and checks that their results agree. Wants a quiet machine.",
     )
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help=f"what to run (all): {', '.join(WORKLOADS)}")

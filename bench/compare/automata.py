@@ -12,7 +12,7 @@ from torch import Tensor
 import nativeops
 import nativeops.torch
 
-from .measure import OURS, Contender, Goal, Results, Workload, copy_seconds
+from .measure import OURS, Contender, Goal, Results, Workload, copy_seconds, sgemm_flops
 
 # The peers add float32 logarithms, which costs their gradients up to five digits.
 TOLERANCES = {"loss": 1e-4, "gradient": 5e-2}
@@ -43,6 +43,19 @@ def gradient_error(results: Results, reference: Results) -> float | None:
     return float((results["gradient"][:, : expected.shape[1]] - expected).abs().max())
 
 
+def _floor_seconds(scores: Tensor, edges: int) -> float:
+    """A multiply-add per edge and frame in each of two sweeps, or a copy of the scores if longer.
+
+    `edges` counts those of all sequences.
+    """
+    return max(4 * edges * len(scores) / sgemm_flops(), copy_seconds(scores))
+
+
+def ctc_floor_seconds(logits: Tensor, targets: Tensor) -> float:
+    """The least time for the loss and gradient, by the edges of the targets' automata."""
+    return _floor_seconds(logits, len(nativeops.ctc_fsa(targets.numpy(), None).weights))
+
+
 def _optax(logits: Tensor, targets: Tensor) -> Contender:
     import jax
     import optax
@@ -58,11 +71,7 @@ def _optax(logits: Tensor, targets: Tensor) -> Contender:
     cpu = jax.devices("cpu")[0]
     inputs = jax.device_put((logits.detach().transpose(0, 1).numpy(), targets.int().numpy()), cpu)
     compiled = jax.jit(jax.value_and_grad(total)).lower(*inputs).compile()
-    return Contender(
-        lambda: [each.block_until_ready() for each in compiled(*inputs)],
-        results,
-        settle_seconds=0.25,
-    )
+    return Contender(lambda: [each.block_until_ready() for each in compiled(*inputs)], results)
 
 
 def ctc(
@@ -93,7 +102,8 @@ def ctc(
         TOLERANCES,
         lambda: _named(pytorch(logits.detach().double().requires_grad_())),
         gradient_error,
-        lambda: copy_seconds(logits),
+        lambda: ctc_floor_seconds(logits, targets),
+        separate_pools=optax,
     )
 
 
@@ -123,7 +133,7 @@ def ctc_bfloat16(frames: int, sequences: int, labels: int, length: int) -> Workl
         TOLERANCES,
         reference,
         gradient_error,
-        lambda: copy_seconds(narrow),
+        lambda: ctc_floor_seconds(narrow, targets),
     )
 
 
@@ -190,7 +200,7 @@ def _baum_welch(costs: Tensor, fsa: nativeops.Fsa, target: float) -> Workload:
         TOLERANCES,
         lambda: _float64_posteriors(costs, fsa),
         gradient_error,
-        lambda: copy_seconds(costs),
+        lambda: _floor_seconds(costs, len(fsa.weights)),
     )
 
 
@@ -265,5 +275,5 @@ def wsj(frames: int, sequences: int, *, target: float) -> Workload:
         {**TOLERANCES, **{f"{key} of the part": value for key, value in TOLERANCES.items()}},
         lambda: _float64_posteriors(costs[:, :1], single),
         gradient_error,
-        lambda: copy_seconds(costs),
+        lambda: _floor_seconds(costs, len(graph.weights) * sequences),
     )

@@ -6,19 +6,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from .automata import TOLERANCES, gradient_error
+from .automata import TOLERANCES, ctc_floor_seconds, gradient_error
 from .lstm import largest_error
 from .measure import OURS, Contender, Goal, Results, Workload
-
-# These frameworks have thread pools of their own.
-SETTLE_SECONDS = 0.25
 
 
 def _contender(run: Callable[[], Any], names: tuple[str, ...]) -> Contender:
     def named(returned: Any) -> Results:
         return {k: torch.from_numpy(np.array(v)) for k, v in zip(names, returned, strict=True)}
 
-    return Contender(run, named, settle_seconds=SETTLE_SECONDS)
+    return Contender(run, named)
 
 
 def _in_tensorflow(logits: Any, targets: Any) -> dict[str, Callable[[], Any]]:
@@ -85,7 +82,8 @@ def ctc_in(
         TOLERANCES,
         reference,
         gradient_error,
-        lambda: None,
+        lambda: ctc_floor_seconds(logits, rows),
+        separate_pools=True,
     )
 
 
@@ -132,4 +130,5 @@ def keras_lstm(frames: int, sequences: int, cells: int, *, target: float) -> Wor
         reference,
         largest_error,
         lambda: None,
+        separate_pools=True,
     )

@@ -1,4 +1,4 @@
-"""The LSTM workloads: one layer and one direction, against torch.nn.LSTM."""
+"""The LSTM workloads: one layer and one direction, against torch.nn.LSTM and LSTMCell."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -97,4 +97,31 @@ def lstm(
         reference,
         largest_error,
         lambda: flops / sgemm_flops(),
+    )
+
+
+def cell(sequences: int, cells: int, *, target: float) -> Workload:
+    """One step of an LSTMCell from a given state, without a gradient."""
+    peer, module = nn.LSTMCell(cells, cells), nativeops.torch.LSTMCell(cells, cells)
+    module.load_state_dict(peer.state_dict())
+    inputs = torch.randn(3, sequences, cells)
+
+    def named(state: tuple[Tensor, Tensor]) -> Results:
+        return {"y": torch.stack(state)}
+
+    def contender(module: nn.Module, x: Tensor, *state: Tensor) -> Contender:
+        def run() -> Any:
+            with torch.no_grad():
+                return module(x, state)
+
+        return Contender(run, named)
+
+    return Workload(
+        f"B={sequences} I=H={cells} LSTMCell",
+        {OURS: contender(module, *inputs), "PyTorch": contender(peer, *inputs)},
+        (Goal(("PyTorch",), target),),
+        TOLERANCES,
+        lambda: named(contender(copy.deepcopy(peer).double(), *inputs.double()).run()),
+        largest_error,
+        lambda: 16 * cells * cells * sequences / sgemm_flops(),
     )

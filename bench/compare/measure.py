@@ -24,6 +24,11 @@ MAX_ROUNDS = 101
 # A contender that takes longer than this joins only a few of the rounds.
 SLOW_SECONDS = 1.0
 SLOW_ROUNDS = 3
+# A call shorter than this is not timed alone, but in a run of calls that lasts RUN_SECONDS.
+SHORT_SECONDS = 1e-3
+RUN_SECONDS = 0.02
+# A run that starts cold follows an untimed one, unless one call takes longer than this.
+WARM_UP_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -34,9 +39,8 @@ class Contender:
     results: Callable[[Any], Results] | None  # None for a variant that computes something else
     # The workload's size over the size that this contender is given. Its time is multiplied by it.
     scale: float = 1.0
-    # Idle time around each run, for a contender with a thread pool of its own. OpenMP's workers
-    # would otherwise spin into its time, and its freeing of memory would run into the next one's.
-    settle_seconds: float = 0.0
+    # In place of the workload's tolerances, for a contender of another precision.
+    tolerance: float | None = None
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,7 @@ class Goal:
     peers: tuple[str, ...]
     target: float
     ours: str = OURS
+    has_ceiling: bool = True  # whether the workload's floor holds for `ours`
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,8 @@ class Workload:
     error: Callable[[Results, Results], float | None]
     # The least time in which this machine could do the work, where there is a measure of it.
     floor_seconds: Callable[[], float | None]
+    # Whether a contender has a thread pool of its own, which would spin into the others' time.
+    separate_pools: bool = False
 
 
 @dataclass(frozen=True)
@@ -159,28 +166,54 @@ def _check_agreement(workload: Workload, results: Mapping[str, Results]) -> None
             raise DisagreementError(f"{name} and {OURS} have no result in common")
         for key in shared:
             distance = relative_error(theirs[key], results[OURS][key])
-            if not distance <= workload.tolerances[key]:
+            if not distance <= (workload.contenders[name].tolerance or workload.tolerances[key]):
                 raise DisagreementError(
                     f"{name} and {OURS} differ in {key} by {distance:.1e} at {workload.shape}"
                 )
 
 
-def _settle(contender: Contender) -> None:
-    if contender.settle_seconds:
-        time.sleep(contender.settle_seconds)
+def _wait_for_threads_to_sleep() -> None:
+    """Returns once the process is idle, or after a second if its threads never stop spinning."""
+    for _ in range(50):
+        before = time.process_time()
+        time.sleep(0.02)
+        if time.process_time() - before < 1e-3:
+            return
+
+
+def _seconds_in_a_row(run: Callable[[], Any]) -> float:
+    """The mean time of as many calls as fill RUN_SECONDS."""
+    calls, elapsed, start = 0, 0.0, time.perf_counter()
+    while elapsed < RUN_SECONDS:
+        run()
+        calls, elapsed = calls + 1, time.perf_counter() - start
+    return elapsed / calls
 
 
 def _interleaved(
-    contenders: Mapping[str, Contender], warm: Mapping[str, float], rounds: int
+    workload: Workload, warm: Mapping[str, float], repeats: int | None, budget_seconds: float
 ) -> dict[str, list[float]]:
+    runs = {name: contender.run for name, contender in workload.contenders.items()}
+    fast = {name: seconds_of(run) for name, run in runs.items() if warm[name] < SLOW_SECONDS}
+    in_a_row = workload.separate_pools or any(each < SHORT_SECONDS for each in fast.values())
+
+    def turn(name: str) -> float:
+        if workload.separate_pools:
+            _wait_for_threads_to_sleep()
+        if not in_a_row:
+            return seconds_of(runs[name])
+        first = _seconds_in_a_row(runs[name])
+        return first if first > WARM_UP_SECONDS else _seconds_in_a_row(runs[name])
+
+    rounds = repeats or MIN_ROUNDS
+    if fast and not repeats:
+        round_seconds = seconds_of(lambda: [turn(name) for name in fast])
+        rounds = min(max(int(budget_seconds / round_seconds), MIN_ROUNDS), MAX_ROUNDS)
     slow_rounds = {rounds * k // SLOW_ROUNDS for k in range(SLOW_ROUNDS)}
-    times: dict[str, list[float]] = {name: [] for name in contenders}
+    times: dict[str, list[float]] = {name: [] for name in runs}
     for index in range(rounds):
-        for name, contender in contenders.items():
-            if warm[name] < SLOW_SECONDS or index in slow_rounds:
-                _settle(contender)
-                times[name].append(seconds_of(contender.run))
-                _settle(contender)
+        for name in runs if index in slow_rounds else fast:
+            times[name].append(turn(name))
     return times
 
 
@@ -205,9 +238,6 @@ def measure(
         peaks = {key: _peak_bytes(contender.run) for key, contender in contenders.items()}
     results.clear()
 
-    fast = [key for key in contenders if warm[key] < SLOW_SECONDS]
-    round_seconds = sum(seconds_of(contenders[key].run) for key in fast) or SLOW_SECONDS
-    rounds = repeats or min(max(int(budget_seconds / round_seconds), MIN_ROUNDS), MAX_ROUNDS)
     figures = {
         key: Figures(
             key,
@@ -216,7 +246,7 @@ def measure(
             peaks.get(key),
             errors.get(key),
         )
-        for key, times in _interleaved(contenders, warm, rounds).items()
+        for key, times in _interleaved(workload, warm, repeats, budget_seconds).items()
     }
 
     floor = None if times_only else workload.floor_seconds()
@@ -225,7 +255,7 @@ def measure(
         ours = figures[goal.ours]
         peer = min((figures[key] for key in goal.peers), key=lambda each: each.seconds)
         ratio = peer.seconds / ours.seconds
-        share = None if floor is None else floor / ours.seconds
+        share = floor / ours.seconds if floor is not None and goal.has_ceiling else None
         met = ratio >= goal.target
         rows.append(Row(name, workload.shape, ours, peer, ratio, goal.target, met, share))
     return rows

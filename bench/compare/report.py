@@ -17,14 +17,18 @@ from .measure import OURS, Row
 
 LEGEND = """\
 Times are medians of interleaved runs of the whole Python call; the ratio is the peer's over ours.
-Ceiling: the least time over ours. For an LSTM that is its real frames' arithmetic at the rate of a
-large sgemm, for the joint loss three products over its real nodes, and for other losses one copy of
-their scores. Memory: the rise of resident memory in one call. Error against float64: for an LSTM
-and the joint loss the largest relative 2-norm of a result, for other losses the largest absolute
-error of the gradient, and for an alignment its cost over the best. Pairs are ours / the peer's.
+Calls under 1 ms are timed in runs of 20 ms, each after an untimed run. So are all calls under 0.1 s
+where a peer has threads of its own, and every run then waits until all threads are asleep.
+Ceiling: the least time over ours, with arithmetic at the rate of a large sgemm. For an LSTM that is
+its real frames' products (none is given for int8), for the joint loss three products over its real
+nodes, and for other transducers one copy of their scores. For an automaton it is two multiply-adds
+per edge and frame, one forward and one backward, or one copy of its scores if that takes longer.
+Memory: the rise of resident memory in one call. Error against float64: for an LSTM and the joint
+loss the largest relative 2-norm of a result, for other losses the largest absolute error of the
+gradient, and for an alignment its cost over the best. Pairs are ours / the peer's.
 On wsj, RETURNN runs 50 frames of 4 sequences, and its time is scaled by edges and frames."""
 
-PEERS = ("torch", "torchaudio", "tensorflow", "keras", "jax", "optax", "returnn")
+PEERS = ("torch", "torchaudio", "tensorflow", "keras", "jax", "optax", "onnxruntime", "returnn")
 
 
 def machine() -> dict[str, Any]:
@@ -49,11 +53,13 @@ def _label(row: Row) -> str:
 
 def _peer(row: Row) -> str:
     if row.peer.name == OURS:
-        return "RNN-T" if row.ours.name == "TDT" else "lstm2"
+        return {"TDT": "RNN-T", "float16": "float32"}.get(row.ours.name, "lstm2")
     return row.peer.name
 
 
 def _time(seconds: float) -> str:
+    if seconds < 0.9995e-3:
+        return f"{seconds * 1e6:.3g} us"
     return f"{seconds * 1e3:.3g} ms" if seconds < 0.9995 else f"{seconds:,.2f} s"
 
 
@@ -78,7 +84,7 @@ def _cells(row: Row) -> dict[str, str]:
     if row.ours.peak_bytes is not None:
         cells["ceiling"] = "-" if row.ceiling_share is None else f"{row.ceiling_share:.1%}"
         cells["memory, MiB"] = _pair(row.ours.peak_bytes, row.peer.peak_bytes, ".0f", 2**20)
-        cells["error"] = _pair(row.ours.error, row.peer.error, ".0e")
+        cells["error"] = _pair(row.ours.error, row.peer.error, ".1e")
     return cells
 
 

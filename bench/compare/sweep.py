@@ -15,7 +15,7 @@ from .automata import ctc
 from .lstm import lstm
 from .measure import Row, Workload, measure
 
-TARGET = 0.9
+TARGET = 1.0
 POINT_SECONDS = 0.3
 
 # (T, B, H), with I = H. Every setting runs the first list; the default one runs both.

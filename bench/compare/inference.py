@@ -1,0 +1,111 @@
+"""LSTM inference on packed weights, in each precision, against ONNX Runtime."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import nativeops
+import nativeops.torch
+
+from . import onnx_runtime
+from .lstm import largest_error
+from .measure import OURS, Contender, Goal, Results, Workload, sgemm_flops
+
+PEER, PEER_INT8 = "ONNX Runtime", "ONNX Runtime int8"
+# The documented bounds. The peer's int8 has none, and its weights have one bit less than ours.
+TOLERANCES = {"float32": 1e-5, "float16": 1e-3, "int8": 1.5e-2, PEER_INT8: 3e-2}
+
+
+def _through_numpy(lstm: nn.LSTM, inputs: dict[str, Tensor], precision: str) -> Contender:
+    w_in, w, b_in, b = (each.detach().numpy() for each in lstm.parameters())
+    packed = nativeops.pack_lstm_weights(
+        w.T, w_in=w_in.T, b=b_in + b, gate_order="ifgo", precision=precision
+    )
+    x = inputs["X"].numpy()
+    h, c = (inputs[name][0].numpy() if name in inputs else None for name in ("h", "c"))
+    return Contender(
+        lambda: nativeops.lstm2(x, packed, y0=h, c0=c, training=False),
+        lambda result: {"y": torch.from_numpy(result.y)},
+    )
+
+
+def _through_module(lstm: nn.LSTM, inputs: dict[str, Tensor], precision: str) -> Contender:
+    module, x = nativeops.torch.quantize(lstm, precision=precision), inputs["X"]
+    state = (inputs["h"], inputs["c"]) if "h" in inputs else None
+
+    def run() -> Any:
+        with torch.no_grad():
+            return module(x, state)
+
+    return Contender(run, lambda returned: {"y": returned[0]})
+
+
+def _peer(lstm: nn.LSTM, inputs: dict[str, Tensor], *, int8: bool) -> Contender:
+    # It computes only what is needed: the output of one frame is its state.
+    outputs = ["Y_h", "Y_c"] if "h" in inputs else ["Y"]
+    session = onnx_runtime.session(lstm, inputs, outputs, int8=int8)
+    arrays = {name: each.numpy() for name, each in inputs.items()}
+
+    def results(returned: list[Any]) -> Results:
+        y = torch.from_numpy(returned[0])  # ([T,] directions, B, H)
+        return {"y": y.transpose(-3, -2).reshape(*inputs["X"].shape[:2], -1)}
+
+    return Contender(lambda: session.run(outputs, arrays), results)
+
+
+def inference(
+    frames: int,
+    sequences: int,
+    cells: int,
+    *,
+    float32: float,
+    int8: float,
+    float16: float | None = None,
+    bidirectional: bool = False,
+) -> Workload:
+    """Each precision's argument is its target: float16's over our float32, the rest over the peer.
+
+    Two directions go through the PyTorch module, and one through NumPy. A call of one frame takes
+    and returns the state, as a decoder's does.
+    """
+    lstm = nn.LSTM(cells, cells, bidirectional=bidirectional)
+    inputs = {"X": torch.randn(frames, sequences, cells)}
+    state = None
+    if frames == 1:
+        with torch.no_grad():
+            state = lstm(torch.randn(20, sequences, cells))[1]
+        inputs["h"], inputs["c"] = state
+
+    def ours(precision: str) -> Contender:
+        through: Callable[..., Contender] = _through_module if bidirectional else _through_numpy
+        return replace(through(lstm, inputs, precision), tolerance=TOLERANCES[precision])
+
+    def reference() -> Results:
+        wide = state and tuple(each.double() for each in state)
+        return {"y": copy.deepcopy(lstm).double()(inputs["X"].double(), wide)[0].detach()}
+
+    contenders = {
+        OURS: ours("float32"),
+        PEER: _peer(lstm, inputs, int8=False),
+        "int8": ours("int8"),
+        PEER_INT8: replace(_peer(lstm, inputs, int8=True), tolerance=TOLERANCES[PEER_INT8]),
+    }
+    goals = [Goal((PEER,), float32), Goal((PEER_INT8,), int8, "int8", has_ceiling=False)]
+    if float16:
+        contenders["float16"] = ours("float16")
+        goals.append(Goal((OURS,), float16, "float16"))
+    flops = (1 + bidirectional) * 16 * cells * cells * frames * sequences
+    return Workload(
+        f"T={frames} B={sequences} I=H={cells} packed" + ", bidirectional" * bidirectional,
+        contenders,
+        tuple(goals),
+        {"y": TOLERANCES["float32"]},
+        reference,
+        largest_error,
+        lambda: flops / sgemm_flops(),
+        separate_pools=True,
+    )
