@@ -10,6 +10,9 @@ test(
   suite: 'examples',
 )
 
+# Its users build it with CMake. It is here for the compiler's warnings and for clang-tidy.
+executable('stream_lstm', 'streaming/main.cpp', dependencies: nativeops_dep)
+
 sndfile = dependency('sndfile', required: get_option('examples'))
 if sndfile.found()
   executable(
