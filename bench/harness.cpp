@@ -7,7 +7,6 @@
 #include <cmath>
 #include <cstdio>
 #include <map>
-#include <optional>
 
 namespace bench {
 namespace {
@@ -25,14 +24,27 @@ struct Sgemm : Job {
 };
 
 struct Measurement {
-  double rate;  // work per second, from the median time
-  double checksum;
+  double work = 0;
+  double checksum = 0;
+  std::vector<double> seconds;
+
+  void add(const Job& job, const std::vector<double>& more_seconds) {
+    work = job.flops + job.edge_frames + job.edges;
+    checksum = job.checksum();
+    seconds.insert(seconds.end(), more_seconds.begin(), more_seconds.end());
+    std::sort(seconds.begin(), seconds.end());
+  }
+
+  // Work per second, from the median time.
+  [[nodiscard]] double rate() const {
+    return 2 * work / (seconds[(seconds.size() - 1) / 2] + seconds[seconds.size() / 2]);
+  }
 };
 
 struct Entry {
   std::function<std::unique_ptr<Job>()> make;
   std::vector<Ratio> ratios;
-  std::optional<Measurement> measurement;
+  Measurement all_runs;  // of every repetition so far
 };
 
 std::map<std::string, Entry> entries;
@@ -45,31 +57,23 @@ double seconds_of_run(Job& job) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
-Measurement summarise(const Job& job, std::vector<double> seconds) {
-  std::sort(seconds.begin(), seconds.end());
-  const double median = seconds[(seconds.size() - 1) / 2];
-  return {(job.flops + job.edge_frames + job.edges) / median, job.checksum()};
-}
-
-// A job's latest measurement. One that the filter left out is measured now.
-Measurement measurement_of(const std::string& name) {
+// What other jobs are compared with. A job that the filter left out is measured now.
+const Measurement& measurement_of(const std::string& name) {
   Entry& entry = entries.at(name);
-  if (!entry.measurement) {
+  if (entry.all_runs.seconds.empty()) {
     const auto job = entry.make();
-    entry.measurement =
-        summarise(*job, {seconds_of_run(*job), seconds_of_run(*job), seconds_of_run(*job)});
+    entry.all_runs.add(*job, {seconds_of_run(*job), seconds_of_run(*job), seconds_of_run(*job)});
   }
-  return *entry.measurement;
+  return entry.all_runs;
 }
 
-void report(benchmark::State& state, const Entry& entry, const Job& job) {
-  const Measurement ours = *entry.measurement;
+void report(benchmark::State& state, const Entry& entry, const Job& job, const Measurement& ours) {
   if (!std::isfinite(ours.checksum)) throw std::runtime_error("the results are not finite");
   if (job.flops > 0) {
-    state.counters["GFLOP/s"] = ours.rate / 1e9;
-    state.counters["%sgemm"] = 100 * ours.rate / measurement_of("sgemm").rate;
+    state.counters["GFLOP/s"] = ours.rate() / 1e9;
+    state.counters["%sgemm"] = 100 * ours.rate() / measurement_of("sgemm").rate();
   } else {
-    state.counters[job.edges > 0 ? "edges/s" : "edge-frames/s"] = ours.rate;
+    state.counters[job.edges > 0 ? "edges/s" : "edge-frames/s"] = ours.rate();
   }
   for (const auto& [column, buffer] :
        {std::pair{"scratch_bytes", &job.scratch}, std::pair{"saved_bytes", &job.saved}}) {
@@ -78,13 +82,13 @@ void report(benchmark::State& state, const Entry& entry, const Job& job) {
                               benchmark::Counter::kIs1024};
   }
   for (const Ratio& ratio : entry.ratios) {
-    const Measurement theirs = measurement_of(ratio.job);
+    const Measurement& theirs = measurement_of(ratio.job);
     // The plain methods work in float32, and their logarithms lose about three digits.
     if (ratio.same_results && !(std::abs(ours.checksum / theirs.checksum - 1) < 1e-2)) {
       throw std::runtime_error("the results differ from those of " + ratio.job);
     }
     state.counters[ratio.column] =
-        ratio.kind == Ratio::kSpeedUp ? ours.rate / theirs.rate : theirs.rate / ours.rate;
+        ratio.kind == Ratio::kSpeedUp ? ours.rate() / theirs.rate() : theirs.rate() / ours.rate();
   }
 }
 
@@ -99,8 +103,10 @@ void measure(benchmark::State& state, Entry* entry) try {
   }
   std::vector<double> seconds;
   while (state.KeepRunning()) seconds.push_back(seconds_of_run(*job));
-  entry->measurement = summarise(*job, seconds);
-  report(state, *entry, *job);
+  Measurement repetition;
+  repetition.add(*job, seconds);
+  entry->all_runs.add(*job, seconds);
+  report(state, *entry, *job, repetition);
 } catch (const std::exception& error) {
   failed = true;
   state.SkipWithError(error.what());

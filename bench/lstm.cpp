@@ -110,13 +110,14 @@ struct Library : LstmJob {
 struct Streaming : Job {
   static constexpr int64_t kFrames = 200, kCells = 512;
 
-  Streaming(bool projects, int64_t call_frames)
+  Streaming(bool projects, int64_t call_frames, int64_t precision)
       : call_frames(call_frames),
         input(normal({kFrames, 1, projects ? kCells : 4 * kCells}, 1, 1)),
         input_argument(projects ? args.x : args.z) {
     const float scale = 1 / std::sqrt(1.0F * kCells);
     const Floats w = normal({kCells, 4 * kCells}, scale, 2), w_in = normal(w, scale, 3);
     auto pack = make_args<nops_lstm_pack_args>();
+    pack.precision = precision;
     pack.w = w.tensor();
     if (projects) pack.w_in = w_in.tensor();
     pack.packed = packed.reshape(sizes_of(context(), nops_lstm_pack_sizes, pack).result_bytes);
@@ -174,8 +175,18 @@ void add_lstm_jobs() {
   for (const bool projects : {false, true}) {
     const std::string prefix = projects ? "lstm/packed_x" : "lstm/packed_z";
     const Ratio whole{"time/one_call", prefix + "/one_call", Ratio::kTime, true};
-    add(whole.job, maker<Streaming>(projects, Streaming::kFrames));
-    add(prefix + "/200_calls", maker<Streaming>(projects, 1), {whole});
+    const auto add_precisions = [&](const std::string& name, int64_t call_frames,
+                                    std::vector<Ratio> ratios) {
+      const auto in = [&](int64_t precision) {
+        return maker<Streaming>(projects, call_frames, precision);
+      };
+      const Ratio float32{"x_float32", name, Ratio::kSpeedUp, true};
+      add(name, in(NOPS_PRECISION_FLOAT32), std::move(ratios));
+      add(name + "_float16", in(NOPS_PRECISION_FLOAT16), {float32});
+      add(name + "_int8", in(NOPS_PRECISION_INT8), {float32});
+    };
+    add_precisions(whole.job, Streaming::kFrames, {});
+    add_precisions(prefix + "/200_calls", 1, {whole});
   }
 }
 
