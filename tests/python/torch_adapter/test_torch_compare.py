@@ -1,6 +1,5 @@
 """The comparison's own logic, on tiny shapes and without the peers that it installs."""
 
-import dataclasses
 import importlib
 import json
 from pathlib import Path
@@ -15,12 +14,16 @@ from support import ROOT, python
 @pytest.fixture
 def compare(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[3] / "bench")
+    for module in ("automata", "inference", "lstm", "streaming", "transducer"):
+        monkeypatch.setattr(f"compare.{module}.sgemm_flops", lambda: 1e11)
+    monkeypatch.setattr("compare.measure.RUN_SECONDS", 1e-3)
+    monkeypatch.setattr("gc.collect", lambda: 0)  # slow once the frameworks are loaded
     torch.manual_seed(0)
     return importlib.import_module("compare.__main__")
 
 
 def measured(compare, workload):
-    return compare.measure("tiny", workload, repeats=2, budget_seconds=0, times_only=False)
+    return compare.measure("tiny", workload, repeats=1, budget_seconds=0, times_only=False)
 
 
 def test_reports_every_goal(compare, tmp_path):
@@ -31,7 +34,7 @@ def test_reports_every_goal(compare, tmp_path):
     ]
     rows = []
     for workload in workloads:
-        rows += measured(compare, dataclasses.replace(workload, floor_seconds=lambda: 1e-9))
+        rows += measured(compare, workload)
     assert [row.ours.name for row in rows] == ["nativeops", "lowmem", "nativeops", "nativeops"]
     assert all(0 < row.ours.error < 1e-5 for row in rows)
     assert compare.report.table(rows).splitlines()[-1].count("MISSED") == 1
@@ -55,9 +58,51 @@ def test_transducer_workloads(compare):
     workloads.append(compare.joint(2, 6, 3, 5, 4, target=1))
     rows = []
     for workload in workloads:
-        rows += measured(compare, dataclasses.replace(workload, floor_seconds=lambda: 1e-9))
+        rows += measured(compare, workload)
     assert [row.ours.name for row in rows] == ["nativeops", "TDT", "nativeops"]
     assert max(rows[0].ours.error, rows[2].ours.error) < 1e-5
+
+
+@pytest.mark.parametrize(("frames", "bidirectional"), [(1, False), (5, False), (5, True)])
+def test_inference_beside_onnx_runtime(compare, frames, bidirectional):
+    targets = {"float32": 1, "int8": 1, "float16": 1}
+    rows = measured(
+        compare, compare.inference(frames, 3, 24, **targets, bidirectional=bidirectional)
+    )
+    float32, int8, float16 = rows
+    assert max(float32.ours.error, float32.peer.error) < 1e-5 < float16.ours.error < 1e-3
+    assert min(int8.ours.error, int8.peer.error) > 1e-3
+    assert [row.ceiling_share is None for row in rows] == [False, True, False]
+    assert [line.split("|")[4].strip() for line in compare.report.table(rows).splitlines()[2:]] == [
+        "ONNX Runtime",
+        "ONNX Runtime int8",
+        "float32",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "options"),
+    [
+        ("cell", (2, 8), {"target": 1}),
+        (
+            "ctc_in",
+            ("tensorflow", 9, 2, 5, 3, {"TensorFlow": 1, "TensorFlow, sparse labels": 1}),
+            {},
+        ),
+        ("ctc_in", ("jax", 9, 2, 5, 3, {"optax": 1}), {}),
+        ("keras_lstm", (6, 2, 4), {"target": 1}),
+    ],
+)
+def test_workloads_in_each_framework(compare, monkeypatch, name, arguments, options):
+    monkeypatch.setenv("KERAS_BACKEND", "tensorflow")
+    rows = measured(compare, getattr(compare, name)(*arguments, **options))
+    assert 0 < max(each.error for row in rows for each in (row.ours, row.peer)) < 1e-5
+
+
+def test_a_ceiling_counts_edges(compare, monkeypatch):
+    monkeypatch.setattr("compare.automata.sgemm_flops", lambda: 1)
+    edges = len(nativeops.ctc_fsa([[1]], None).weights)
+    assert compare.ctc(9, 2, 5, 1, target=1, optax=False).floor_seconds() == 4 * 9 * 2 * edges
 
 
 def test_refuses_results_that_disagree(compare, monkeypatch):
