@@ -70,6 +70,7 @@ foreach framework, sources : shim_sources
     'nativeops_' + framework,
     sources,
     link_whole: shim_call,
+    cpp_args: '-DNOPS_WITH_CUDA=@0@'.format(with_cuda.to_int()),
     include_directories: private_include,
     dependencies: [nativeops_dep, threads, cpp.find_library('dl', required: false)],
     gnu_symbol_visibility: 'inlineshidden',

@@ -47,6 +47,9 @@ class LSTM(keras.layers.LSTM):  # type: ignore[misc]
     ) -> tuple[Any, Any, list[Any]]:
         """The last output, all outputs in the order of the steps, and the last state."""
         cell, (h, c) = self.cell, initial_state
+        sequences = ops.cast(sequences, self.compute_dtype)
+        if self.stateful:  # backward reads the state, which is about to be overwritten
+            h, c = ops.copy(h), ops.copy(c)
         if training and 0 < cell.dropout < 1:
             sequences = sequences * cell.get_dropout_mask(sequences[:, 0])[:, None]
         if mask is not None:

@@ -234,7 +234,9 @@ void register_entry_point() {
     inferring(status, [&] { infer_shapes(*nops_entry_point_at(Index), shapes); });
   });
   op.add_kernel<Kernel, Index, false>("CPU");
-  if (kEigenGpuDevice != nullptr) op.add_kernel<Kernel, Index, true>("GPU", host_inputs);
+  // Without a GPU kernel, TensorFlow places the op on the CPU.
+  if (NOPS_WITH_CUDA != 0 && kEigenGpuDevice != nullptr)
+    op.add_kernel<Kernel, Index, true>("GPU", host_inputs);
 }
 
 // TensorFlow collects the ops that a library registers while it is being loaded.

@@ -1,5 +1,6 @@
-// The part of XLA's foreign function interface that the shim uses, as its version 0.1 lays it out.
-// XLA only adds to it. Declared here so that the build needs no jaxlib; a test compares the two.
+// The part of XLA's foreign function interface that the shim uses, as its version 0.3 lays it out.
+// XLA serves older versions too. Declared here so that the build needs no jaxlib; a test compares
+// the two.
 #pragma once
 
 #include <cstddef>
@@ -8,7 +9,7 @@
 namespace nops::shim::xla {
 
 inline constexpr int kMajorVersion = 0;
-inline constexpr int kMinorVersion = 1;
+inline constexpr int kMinorVersion = 3;
 
 enum DataType : int32_t { kS32 = 4, kS64 = 5, kU8 = 6, kF16 = 10, kF32 = 11, kBf16 = 16 };
 enum AttributeType : int32_t { kScalar = 3, kString = 4 };

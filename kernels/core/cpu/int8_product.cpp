@@ -12,6 +12,14 @@
 
 #include "kernels/core/cpu/dot_products.h"
 
+#if defined(__aarch64__)
+// Each vector register's number: older assemblers take sdot only in a build for CPUs that have it.
+asm(".irp n, "
+    "0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\n"
+    ".equ .Lnumber_v\\n, \\n\n"
+    ".endr");
+#endif
+
 HWY_BEFORE_NAMESPACE();
 namespace nops::cpu::NOPS_SIMD {
 namespace {
@@ -48,11 +56,8 @@ HWY_INLINE IntVec add_products(IntVec sum, IntVec a, IntVec w) {
   return sum;
 #else
   if (HasDot) {
-    asm(
-#if !defined(__ARM_FEATURE_DOTPROD)
-        ".arch armv8.2-a+dotprod\n"
-#endif
-        "sdot %0.4s, %1.16b, %2.16b"
+    // sdot %0.4s, %1.16b, %2.16b
+    asm(".inst 0x4e809400 | .Lnumber_%0 | (.Lnumber_%1 << 5) | (.Lnumber_%2 << 16)"
         : "+w"(sum.raw)
         : "w"(a.raw), "w"(w.raw));
     return sum;

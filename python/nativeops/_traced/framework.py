@@ -53,6 +53,7 @@ class Framework(Place, ABC):
     """TensorFlow or JAX. Their tensors may be symbolic, with extents that are not known."""
 
     where: Any  # the framework's functions of these names
+    equal: Any
     cast: Any
     clip: Any
     sum: Any
@@ -60,11 +61,11 @@ class Framework(Place, ABC):
 
     @abstractmethod
     def tensor(self, value: Any) -> Any:
-        """A NumPy array or a variable as a tensor."""
+        """A NumPy array, or what `is_tensor` accepts, as a tensor."""
 
     @abstractmethod
     def is_tensor(self, value: Any) -> bool:
-        """Whether it is one of the framework's, or a variable."""
+        """Whether it is one of the framework's or a variable, or a list that holds some."""
 
     @abstractmethod
     def layout(self, tensor: Any) -> tuple[np.dtype[Any], int | None]:
@@ -98,7 +99,8 @@ class Framework(Place, ABC):
         if holds == "mask":  # zeros stay zeros, ones stay ones, and the rest stays neither
             if dtype.kind == "b":
                 return self.cast(tensor, "uint8")
-            return self.cast(self.where(tensor == 1, 1, self.where(tensor == 0, 0, 2)), "int32")
+            others = self.where(self.equal(tensor, 0), 0, 2)
+            return self.cast(self.where(self.equal(tensor, 1), 1, others), "int32")
         if holds == "floats":
             if dtype.name in _WIDENED:
                 return self.cast(tensor, "float32")

@@ -47,7 +47,7 @@ class Losses:
     def _zeroed(self, loss: Any, zero_infinity: bool) -> Any:
         if not convert.flag("zero_infinity", zero_infinity):
             return loss
-        return self.framework.where(loss == math.inf, 0.0, loss)
+        return self.framework.where(self.framework.equal(loss, math.inf), 0.0, loss)
 
     def _blank(self, blank: Any, scores: Any, axis: int, durations: Any = None) -> Values:
         """The field `blank`, where a negative one counts from the number of labels."""

@@ -20,6 +20,10 @@ class Lstms:
 
     def _run(self, variant: str, values: Values) -> LstmOutputs:
         framework, given = self.framework, values.pop("z")
+        dtype = "float32"
+        if framework.is_tensor(given):
+            given = framework.tensor(given)
+            dtype = given.dtype
         if convert.integer("step", values["step"]) == 0:
             raise ValueError("step must not be 0")
         if values.get("b") is not None and values.get("w_in") is None:
@@ -28,7 +32,6 @@ class Lstms:
         values |= {name: framework.convert(_FORWARD.inputs[name], given), "variant": variant}
         values["w"] = framework.convert(_FORWARD.inputs["w"], values["w"])
         out = framework.call("lstm_forward", values, _OUTPUTS)
-        dtype = given.dtype if framework.is_tensor(given) else "float32"
         y, y_final, c_final = (framework.cast(out[each], dtype) for each in _OUTPUTS)
         return y, y_final, c_final
 

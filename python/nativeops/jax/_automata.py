@@ -23,10 +23,12 @@ class PreparedFsa:
 
     buffer: jax.Array
     bounds: tuple[int, ...] = field(metadata={"static": True})
+    size: int | None = field(default=None, metadata={"static": True})
 
 
 def _as_pytree(prepared: Prepared, buffer: Any) -> PreparedFsa:
-    return PreparedFsa(jnp.asarray(buffer), tuple(prepared.bounds[name] for name in _BOUNDS))
+    bounds = tuple(prepared.bounds[name] for name in _BOUNDS)
+    return PreparedFsa(jnp.asarray(buffer), bounds, prepared.buffer.size)
 
 
 def prepare(

@@ -1,17 +1,32 @@
 """The replacement for optax.ctc_loss."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from nativeops._core.descriptions import ENTRIES
 from nativeops._traced.losses import Losses
-from nativeops.jax._framework import JAX
+from nativeops.jax._framework import JAX, alike
 
 
 def _is_real(name: str, paddings: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
     if jnp.shape(paddings) != shape:
         raise ValueError(f"{name} has shape {jnp.shape(paddings)}, expected {shape}")
     return jnp.asarray(paddings) == 0
+
+
+@jax.custom_vjp
+def _permuted(frames: jax.Array, order: jax.Array) -> jax.Array:
+    return jnp.take_along_axis(frames, order[:, :, None], 1)
+
+
+# JAX's own gradient is a scatter, which XLA fails to partition inside a branch.
+_permuted.defvjp(
+    lambda frames, order: (_permuted(frames, order), order),
+    lambda order, gradient: (_permuted(gradient, jnp.argsort(order, 1)), None),
+)
 
 
 def ctc_loss(
@@ -40,21 +55,18 @@ def ctc_loss(
     real = _is_real("logit_paddings", logit_paddings, jnp.shape(logits)[:2])
     counts = _is_real("label_paddings", label_paddings, jnp.shape(labels)).sum(1)
 
-    def of(scores: ArrayLike) -> jax.Array:
-        values = {
-            "scores": scores,
-            "targets": labels,
-            "lengths": real.sum(1),
-            "target_lens": counts,
-        }
-        loss: jax.Array = Losses(JAX).ctc(values, blank_id, batch_major=True)
-        return loss
+    given = {"scores": logits, "targets": labels}
+    values = {name: JAX.convert(ENTRIES["ctc_loss"].inputs[name], v) for name, v in given.items()}
+    values = alike(values | {"target_lens": counts, "real": real})
+    scores, real = values.pop("scores"), values.pop("real")
 
-    def with_real_frames_first(scores: ArrayLike) -> jax.Array:
-        return of(jnp.take_along_axis(scores, jnp.argsort(~real, 1)[:, :, None], 1))
+    def of(scores: jax.Array) -> Any:
+        return Losses(JAX).ctc(values | {"scores": scores, "lengths": real.sum(1)}, blank_id, True)
+
+    def with_real_frames_first(scores: jax.Array) -> Any:
+        return of(_permuted(scores, jnp.argsort(~real, 1)))
 
     has_holes = (real[:, 1:] > real[:, :-1]).any()
     if isinstance(has_holes, jax.core.Tracer):
-        loss: jax.Array = jax.lax.cond(has_holes, with_real_frames_first, of, logits)
-        return loss
-    return with_real_frames_first(logits) if has_holes else of(logits)
+        return jnp.asarray(jax.lax.cond(has_holes, with_real_frames_first, of, scores))
+    return jnp.asarray(with_real_frames_first(scores) if has_holes else of(scores))

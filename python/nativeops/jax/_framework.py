@@ -26,6 +26,7 @@ jax.ffi.register_ffi_target("nativeops", jax.ffi.pycapsule(_SHIM.nops_xla_cuda),
 
 class _Jax(Framework):
     where = staticmethod(jnp.where)
+    equal = staticmethod(jnp.equal)
     cast = staticmethod(jnp.asarray)
     clip = staticmethod(jnp.clip)
     sum = staticmethod(jnp.sum)
@@ -35,7 +36,7 @@ class _Jax(Framework):
         return jnp.asarray(value)
 
     def is_tensor(self, value: Any) -> bool:
-        return isinstance(value, jax.Array)
+        return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
 
     def layout(self, tensor: jax.Array) -> tuple[np.dtype[Any], int]:
         return tensor.dtype, tensor.ndim
@@ -47,6 +48,11 @@ class _Jax(Framework):
         if not isinstance(fsa, Fsa | PreparedFsa):
             raise TypeError(f"fsa must be an Fsa or a PreparedFsa, got {type(fsa).__name__}")
         prepared = prepare(fsa) if isinstance(fsa, Fsa) else fsa
+        if prepared.size not in (None, prepared.buffer.size):
+            raise ValueError(
+                f"fsa has {prepared.buffer.size} bytes, but was prepared with {prepared.size}: "
+                "split joined automata with shard_map, or stacked ones with vmap"
+            )
         return {"fsa.buffer": prepared.buffer, **dict(zip(BOUNDS, prepared.bounds, strict=True))}
 
     def edge_list(self, edges: Any, weights: Any, start_end_states: Any, am_scores: Any) -> Values:
@@ -56,10 +62,11 @@ class _Jax(Framework):
     def apply(self, node: Node, tensors: Values) -> Values:
         if node.entry.needs_blas and jax.default_backend() == "gpu":
             load_pips_cublas()
-        axes = _varying_axes(tensors)
-        # Outside the custom rule, so that JAX sums a shared input's gradient over the shards.
-        tensors = {name: _varying(_gathered(tensor), axes) for name, tensor in tensors.items()}
-        return _differentiable(_in_training(node, False), tensors)
+        node = _in_training(node, False)
+        outputs: Values = _compiled(node._replace(options=_Options(node.options)), alike(tensors))
+        if is_checked():  # outside jit, the call is then made while the mode is on
+            jax.block_until_ready(outputs)
+        return outputs
 
     # A size query sees shapes without data.
 
@@ -72,6 +79,23 @@ class _Jax(Framework):
 
 
 JAX = _Jax()
+
+
+class _Options(dict[str, Any]):
+    """As a static argument of jit."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(tuple(self.items()))
+
+
+def alike(tensors: Values) -> Values:
+    """The tensors, all sharded in the same way.
+
+    This stands outside any custom rule or branch, so that JAX sums a shared input's gradient over
+    the shards, and once.
+    """
+    axes = _varying_axes(tensors)
+    return {name: _varying(_gathered(tensor), axes) for name, tensor in tensors.items()}
 
 
 def _gathered(tensor: jax.Array) -> Any:
@@ -101,6 +125,11 @@ def _in_training(node: Node, training: bool) -> Node:
 def _results(node: Node, tensors: Values) -> dict[str, jax.ShapeDtypeStruct]:
     """The outputs' shapes and dtypes. The library checks the call's here, while JAX traces."""
     entry = node.entry
+    for name, tensor in tensors.items():
+        if any(map(jax.export.is_symbolic_dim, tensor.shape)):
+            raise NotImplementedError(
+                f"{name} has shape {tensor.shape}: nativeops needs fixed ones"
+            )
 
     def as_laid_out(name: str, array: Any) -> jax.ShapeDtypeStruct:  # and as described
         shape, argument = array.shape, entry.inputs.get(name) or entry.outputs[name]
@@ -132,8 +161,6 @@ def _custom_call(node: Node, tensors: Values) -> Values:
     call = jax.ffi.ffi_call("nativeops", list(results.values()), vmap_method="sequential")
     names = " ".join([*tensors, *results])
     outputs = call(*tensors.values(), entry=node.entry.name, tensors=names, **attributes)
-    if is_checked():  # outside jit, the call is then made while the mode is on
-        jax.block_until_ready(outputs)
     return {name: _varying(output, axes) for name, output in zip(results, outputs, strict=True)}
 
 
@@ -170,3 +197,5 @@ def _backward(node: Node, residuals: Any, cotangents: Values) -> tuple[Values]:
 
 
 _differentiable.defvjp(_forward, _backward, symbolic_zeros=True)
+# Outside jit too, shard_map takes such a rule only inside a compiled function.
+_compiled = jax.jit(_differentiable, static_argnums=0)

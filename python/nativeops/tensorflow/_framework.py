@@ -31,6 +31,7 @@ class FsaTensors(NamedTuple):
 
 class _TensorFlow(Framework):
     where = staticmethod(tf.where)
+    equal = staticmethod(tf.equal)
     cast = staticmethod(tf.cast)
     clip = staticmethod(tf.clip_by_value)
     sum = staticmethod(tf.reduce_sum)
@@ -40,7 +41,8 @@ class _TensorFlow(Framework):
         return tf.convert_to_tensor(value)
 
     def is_tensor(self, value: Any) -> bool:
-        return bool(tf.is_tensor(value)) or hasattr(value, "__tf_tensor__")  # a Keras variable
+        # A Keras variable has only the method.
+        return any(tf.is_tensor(v) or hasattr(v, "__tf_tensor__") for v in tf.nest.flatten(value))
 
     def layout(self, tensor: Any) -> tuple[np.dtype[Any], int | None]:
         return np.dtype(tensor.dtype.as_numpy_dtype), tensor.shape.rank
@@ -59,6 +61,8 @@ class _TensorFlow(Framework):
                 arrays[name] = [] if is_absent else [self.numbers(name, value, holds)]
             else:
                 arrays[name] = self.numbers(name, value, holds)
+        if arrays["final_weights"] and not arrays["final_states"]:
+            raise ValueError("final_weights goes with final_states, which is absent")
         buffer, bounds = OPS.nativeops_prepare_fsa(**arrays)
         return {"fsa.buffer": buffer, **dict(zip(BOUNDS, tf.unstack(bounds), strict=True))}
 

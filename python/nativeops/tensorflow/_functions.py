@@ -50,7 +50,9 @@ def ctc_loss(
         if isinstance(labels, tf.SparseTensor):
             if blank_index is None:
                 raise ValueError("blank_index must be given when labels is a SparseTensor")
-            rows = tf.RaggedTensor.from_sparse(labels)
+            rows = tf.RaggedTensor.from_value_rowids(
+                labels.values, labels.indices[:, 0], labels.dense_shape[0]
+            )
             labels, label_length = rows.to_tensor(), rows.row_lengths()
         values = {"scores": logits, "lengths": logit_length}
         values |= {"targets": labels, "target_lens": label_length}

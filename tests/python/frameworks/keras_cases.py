@@ -91,6 +91,17 @@ def test_dropout_and_stateful(rng):
         close(*(ops.convert_to_numpy(layer(x, training=training)) for layer in (ours, theirs)))
 
 
+def test_a_stateful_layer_trains_on_integers(rng):
+    x, y, trained = rng.integers(0, 3, (4, 5, 3)), normal(rng, 4, 2), []
+    for kind in (LSTM, keras.layers.LSTM):
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input((5, 3), 4, "int32"), kind(2, stateful=True)])
+        model.compile("sgd", "mse")
+        model.fit(x, y, epochs=2, shuffle=False, verbose=0)
+        trained.append(model.get_weights()[1])
+    close(*trained)
+
+
 def test_mixed_precision(rng):
     narrow, wide, x = LSTM(6, dtype="mixed_float16"), LSTM(6), normal(rng, 4, 5, 3)
     assert keras.backend.standardize_dtype(narrow(x).dtype) == "float16"

@@ -13,7 +13,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import nativeops
 import nativeops.jax as ops
-from support import ROOT, ctc_inputs, normal
+from support import ROOT, ctc_inputs, lstm_inputs, normal
 
 
 def paddings(lengths, width):
@@ -136,8 +136,34 @@ def test_each_shard_may_have_automata_of_its_own(rng):
         in_specs=(PartitionSpec(None, "b"), PartitionSpec("b")),
         out_specs=PartitionSpec("b"),
     )
-    loss = jax.jit(function)(scores, jax.tree.map(lambda *each: jnp.concatenate(each), *halves))
-    close(loss, nativeops.ctc_loss(scores, targets, None, None, kind="logits").loss)
+    joined = jax.tree.map(lambda *each: jnp.concatenate(each), *halves)
+    expected = nativeops.ctc_loss(scores, targets, None, None, kind="logits").loss
+    close(function(scores, joined), expected)
+    with pytest.raises(ValueError, match="split joined automata"):
+        ops.full_sum_loss(scores[:, :2], joined, kind="logits")
+
+
+def test_shards_that_share_logits_and_take_different_branches(rng):
+    logits, labels = normal(rng, 1, 5, 4), np.array([[1, 2]])
+    frames = np.float32([[0, 0, 0, 0, 1], [0, 1, 0, 0, 0]])
+
+    def loss(logits, frames):
+        return ops.ctc_loss(logits, frames, labels, 0 * labels)
+
+    mesh = jax.make_mesh((2,), ("b",), (AxisType.Auto,), devices=jax.devices("cpu"))
+    split = PartitionSpec("b")
+    sharded = jax.shard_map(loss, mesh=mesh, in_specs=(PartitionSpec(), split), out_specs=split)
+    found = jax.jit(jax.grad(lambda logits: sharded(logits, frames).sum()))(logits)
+    close(found, sum(jax.grad(lambda x, f=f: loss(x, f[None])[0])(logits) for f in frames))
+
+
+def test_export_needs_fixed_shapes(rng):
+    function, (z, w) = jax.jit(lambda z, w: ops.lstm2(z, w)[0]), lstm_inputs(rng)
+    allowed = [jax.export.DisabledSafetyCheck.custom_call("nativeops")]
+    export = jax.export.export(function, disabled_checks=allowed)
+    close(export(z, w).call(z, w), function(z, w))
+    with pytest.raises(NotImplementedError, match="needs fixed"):
+        export(jax.ShapeDtypeStruct(jax.export.symbolic_shape("t, 3, 20"), z.dtype), w)
 
 
 def test_second_derivatives_and_tangents_are_refused(rng):

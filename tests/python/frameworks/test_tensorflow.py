@@ -37,6 +37,22 @@ def test_ctc_loss_is_tensorflows(rng, is_sparse, is_time_major, blank):
         close(found, expected)
 
 
+def test_sparse_labels_may_have_gaps_and_empty_rows(rng):
+    logits, labels = normal(rng, 6, 3, 4), tf.sparse.from_dense([[1, 0, 2], [0, 3, 1], [0, 0, 0]])
+    expected = nativeops.ctc_loss(logits, [[1, 2], [3, 1], []], None, None, kind="logits").loss
+    close(ops.ctc_loss(labels, logits, None, [6] * 3, blank_index=0), expected)
+
+
+def test_a_v1_graph(rng):
+    z, w = lstm_inputs(rng)
+    mask, scores = rng.integers(0, 2, (6, 3)), np.zeros((1, 1, 3, 4))
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        y = ops.lstm2(z, w, mask=tf.constant(mask))[0]
+        no_path = ops.rnnt_loss(scores, [[1, 2]], [1], [2], monotonic=True, zero_infinity=True)
+        close(session.run(y), nativeops.lstm2(z, w, mask=mask).y)
+        assert session.run(no_path) == 0
+
+
 def test_every_entry_point_has_an_op():
     from nativeops.tensorflow._ops import OPS
 

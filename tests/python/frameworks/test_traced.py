@@ -178,6 +178,16 @@ def test_an_alignment_inside_a_loss_passes_no_gradient(framework, run, rng):
     close(gradients["scores"] * scores, value)
 
 
+def test_a_list_of_tensors_keeps_its_gradient(framework, run, rng):
+    (z, w), d_y, lengths = lstm_inputs(rng), normal(rng, 6, 3, 5), np.int32([6, 2, 4])
+
+    def function(z, lengths):
+        return framework.ops.lstm2([z[t] for t in range(6)], w, lengths=[6, lengths[1], 4])[0]
+
+    _, gradients = run(framework.pulled_back(function), {"z": z}, {"lengths": lengths}, d_y)
+    close(gradients["z"], nativeops.lstm2(z, w, lengths=lengths).backward(d_y).d_z)
+
+
 def test_empty_extents(framework, run, rng):
     for frames, batch in ((0, 3), (6, 0)):
         z, w = lstm_inputs(rng, frames, batch)
