@@ -14,6 +14,7 @@ simd_sources = files(
   'core/cpu/kernel_table.cpp',
   'core/cpu/panel_product.cpp',
   'fsa/cpu/ctc_align.cpp',
+  'fsa/cpu/edge_sum.cpp',
   'fsa/cpu/sum.cpp',
   'fsa/cpu/viterbi.cpp',
   'lstm/cpu/backward.cpp',
@@ -24,7 +25,7 @@ simd_sources = files(
   'transducer/cpu/loss.cpp',
 )
 # The same for every path.
-scalar_sources = files('transducer/cpu/sweeps.cpp')
+scalar_sources = files('fsa/cpu/blocked_graph.cpp', 'transducer/cpu/sweeps.cpp')
 
 simd_objects = []
 simd_defines = []

@@ -38,7 +38,7 @@ int64_t lay_on_diagonals(const FsaView& fsa, const FsaWorker& worker, const Plac
   return irregular;
 }
 
-class BandGraph : public SparseGraph<OneFloat> {
+class BandGraph final : public SparseGraph<OneFloat> {
  public:
   BandGraph(const FsaParams& p, const FsaWorker& worker, const FsaView& automaton)
       : SparseGraph(p, worker, automaton), states_(round_up(fsa_.states, kLanes)) {
@@ -56,7 +56,7 @@ class BandGraph : public SparseGraph<OneFloat> {
     list_irregular_targets();
   }
 
-  void forward(int64_t /*step*/, const float* before, WideArray table, float* after) const {
+  void forward(int64_t /*step*/, const float* before, WideArray table, float* after) override {
     const WideArray alpha = split(before);
     const WideArray next = split(after);
     const SlotTable probabilities(table, slots_.count, worker_);
@@ -73,7 +73,7 @@ class BandGraph : public SparseGraph<OneFloat> {
     }
   }
 
-  void begin_backward() const {
+  void begin_backward() override {
     SparseGraph::begin_backward();
     if (p_.d_weights.present) {
       std::fill_n(worker_.band.counts, fsa_.diagonals * padded_states_, 0.0F);
@@ -81,7 +81,7 @@ class BandGraph : public SparseGraph<OneFloat> {
   }
 
   void backward(int64_t /*step*/, const float* before, WideArray table, const float* /*after*/,
-                const float* total_exponent) {
+                const float* total_exponent) override {
     const WideArray alpha = split(before);
     const SlotTable probabilities(table, slots_.count, worker_);
     with_diagonals([&](auto diagonals) NOPS_LAMBDA {
@@ -95,11 +95,11 @@ class BandGraph : public SparseGraph<OneFloat> {
     std::swap(next_beta_, beta_);
   }
 
-  void add_edge_counts(const float* scales) const {
+  void add_edge_counts(const float* scales) const override {
     lay_on_diagonals(fsa_, worker_, [&](int32_t k, int32_t s, int32_t e) {
       worker_.sparse.edge_counts[e] = worker_.band.counts[k * padded_states_ + s];
     });
-    SparseGraph::add_edge_counts(scales);
+    EdgeGraph::add_edge_counts(scales);
   }
 
  private:

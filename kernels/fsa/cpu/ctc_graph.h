@@ -16,7 +16,7 @@ namespace nops::cpu::NOPS_SIMD {
 
 class CtcGraph {
  public:
-  static constexpr int64_t kSequences = 1;
+  static constexpr int64_t kMostLanes = 1;
 
   CtcGraph(const FsaParams& p, const FsaWorker& worker, int64_t sequence, int64_t frames)
       : p_(p),
@@ -46,9 +46,11 @@ class CtcGraph {
     }
   }
 
+  [[nodiscard]] static constexpr int64_t lanes() { return 1; }
   [[nodiscard]] const Slots& slots() const { return slots_; }
   [[nodiscard]] static bool is_reversed() { return false; }
   [[nodiscard]] static bool weights_are_usable() { return true; }
+  [[nodiscard]] static bool is_in_doubt(int64_t /*lane*/) { return false; }
   [[nodiscard]] RecordShape shape() const { return record_shape(p_, length_ + 1, slots_.count, 1); }
 
   void start(float* row) const { put_one_at(0, row); }

@@ -140,6 +140,8 @@ class ScoreReader {
   [[nodiscard]] AnyRow row_of(int64_t t) const { return p_->scores.row(t, sequence_); }
 
   static HWY_INLINE Vec gather(AnyRow row, const int32_t* labels) {
+    // Labels ascend, and padding has label 0. Most automata use long runs of them.
+    if (labels[kLanes - 1] == labels[0] + kLanes - 1) return load_widened(row, labels[0]);
     if (HWY_LIKELY(row.dtype == Dtype::kFloat32)) {
       return hn::GatherIndex(Floats(), row.as<float>(), hn::LoadU(Ints(), labels));
     }

@@ -7,62 +7,44 @@
 // A group divides the states of a large automaton. Every sum keeps its order, and so its bits.
 #pragma once
 
+#include "kernels/fsa/cpu/edge_graph.h"
 #include "kernels/fsa/cpu/row_sums.h"
-#include "kernels/fsa/cpu/score_reader.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace nops::cpu::NOPS_SIMD {
 
 template <class D>
-class SparseGraph {
+class SparseGraph : public EdgeGraph {
  public:
-  static constexpr int64_t kSequences = hn::MaxLanes(D());
-
   SparseGraph(const FsaParams& p, const FsaWorker& worker, const FsaView& automaton)
-      : p_(p),
-        worker_(worker),
-        fsa_(automaton),
-        slots_{fsa_.slots, worker.slot_label, worker.slot_live},
+      : EdgeGraph(p, worker, automaton, kSequences),
         padded_states_(round_up(fsa_.states, kPad)),
-        usable_(read_slots(fsa_, weights_of(p), worker)),
         next_beta_(worker.sparse.betas[0]),
         beta_(worker.sparse.betas[1]),
         group_(fsa_.edges >= 2 * kEdgesPerThread ? worker.group : Group()) {
-    const Vector<const float> weights = weights_of(p);
-    for (int32_t e = 0; e < fsa_.edges; ++e) {
-      worker.sparse.in_weights.m[e] = weights[fsa_.in_edge[e]];
-      worker.sparse.out_weights.m[e] = weights[fsa_.out_edge[e]];
-    }
-    exponentiate_costs(worker.sparse.in_weights, fsa_.edges);
-    exponentiate_costs(worker.sparse.out_weights, fsa_.edges);
-    if (is_dense()) {
-      in_weights_ =
-          plain_weights(worker.sparse.in_weights, fsa_.edges, worker.sparse.plain_in_weights);
-      out_weights_ =
-          plain_weights(worker.sparse.out_weights, fsa_.edges, worker.sparse.plain_out_weights);
-    }
-    for (int32_t s = 0; s < fsa_.states; ++s) worker.sparse.finals.m[s] = fsa_.final_cost(s);
-    exponentiate_costs(worker.sparse.finals, fsa_.states);
+    const SparseArrays& arrays = worker.sparse;
+    read_weights(fsa_.in_edge, arrays.in_weights);
+    if (!is_dense(fsa_)) return;
+    in_weights_ = plain_weights(arrays.in_weights, fsa_.edges, kRowRange, arrays.plain_in_weights);
+    out_weights_ =
+        plain_weights(arrays.out_weights, fsa_.edges, kRowRange, arrays.plain_out_weights);
   }
 
-  [[nodiscard]] const Slots& slots() const { return slots_; }
-  [[nodiscard]] bool is_reversed() const { return fsa_.reversed != 0; }
-  [[nodiscard]] bool weights_are_usable() const { return usable_; }
-  [[nodiscard]] RecordShape shape() const {
+  [[nodiscard]] RecordShape shape() const override {
     return record_shape(p_, fsa_.states, fsa_.slots, kSequences);
   }
 
-  void start(float* row) const {
+  void start(float* row) override {
     fill_zero(split(row), padded_states_ * kSequences);
     for (int64_t lane = 0; lane < kSequences; ++lane) put_end(is_reversed(), split(row), lane);
   }
 
-  void forward(int64_t /*step*/, const float* before, WideArray table, float* after) const {
+  void forward(int64_t /*step*/, const float* before, WideArray table, float* after) override {
     group_.together(
         [&](const Group& group) { forward_share(group, split(before), table, split(after)); });
   }
 
-  [[nodiscard]] Total total(const float* row, int64_t lane) const {
+  Total total(const float* row, int64_t lane) override {
     const WideArray alpha = split(row) + lane;
     Total sum;
     if (is_reversed()) {
@@ -76,41 +58,26 @@ class SparseGraph {
     return sum;
   }
 
-  void begin_backward() const {
+  void begin_backward() override {
     fill_zero(worker_.slot_sums, round_up(fsa_.slots, kPad) * kSequences);
     for (const WideArray& beta : worker_.sparse.betas) {
       fill_zero(beta + -kPad, padded_states_ * kSequences + 2 * kPad);
     }
-    if (p_.d_weights.present)
-      std::fill_n(worker_.sparse.edge_counts, fsa_.edges * kSequences, 0.0F);
+    clear_edge_counts();
   }
 
-  void enter_at_end(int64_t lane) const { put_end(!is_reversed(), next_beta_, lane); }
+  void enter_at_end(int64_t lane) override { put_end(!is_reversed(), next_beta_, lane); }
 
   void backward(int64_t /*step*/, const float* before, WideArray table, const float* /*after*/,
-                const float* total_exponents) {
+                const float* total_exponents) override {
     group_.together(
         [&](const Group& group) { backward_share(group, split(before), table, total_exponents); });
     std::swap(next_beta_, beta_);
   }
 
-  // `scales` has each lane's d_loss over its total's mantissa, or 0.
-  void add_edge_counts(const float* scales) const {
-    for (int64_t e = 0; e < fsa_.edges; ++e) {
-      double sum = 0;
-      for (int64_t lane = 0; lane < kSequences; ++lane) {
-        if (scales[lane] != 0)
-          sum += double{scales[lane]} * worker_.sparse.edge_counts[e * kSequences + lane];
-      }
-      if (p_.shares_automaton()) {
-        worker_.edge_totals[fsa_.out_edge[e]] += sum;
-      } else {
-        p_.d_weights[fsa_.out_edge[e]] = static_cast<float>(sum);
-      }
-    }
-  }
-
  protected:
+  static constexpr int64_t kSequences = hn::MaxLanes(D());
+
   [[nodiscard]] WideArray split(const float* row) const {
     auto* floats = const_cast<float*>(row);
     return {floats, floats + padded_states_ * kSequences};
@@ -166,21 +133,11 @@ class SparseGraph {
     return {value.m, value.e - exponent};
   }
 
-  const FsaParams& p_;
-  const FsaWorker& worker_;
-  FsaView fsa_;
-  Slots slots_;
   int64_t padded_states_;
-  bool usable_;
   WideArray next_beta_;  // beta of the step after
   WideArray beta_;       // beta of this step
 
  private:
-  // With fewer edges, converting the values for row_sums.h costs more than it saves.
-  [[nodiscard]] bool is_dense() const {
-    return fsa_.diagonals == 0 && fsa_.edges >= int64_t{4} * fsa_.nodes;
-  }
-
   // This thread's states, which have about as many edges as the others'. A state's first edge is
   // first_edge(its entry of `begin`).
   template <class FirstEdge>
@@ -198,7 +155,7 @@ class SparseGraph {
 
   void forward_share(const Group& group, WideArray alpha, WideArray table, WideArray next) const {
     const Range states = own_states(group, fsa_.in_begin, [](int32_t edge) { return edge; });
-    if (!is_dense()) {
+    if (!is_dense(fsa_)) {
       for (int64_t s = states.begin; s < states.end; ++s)
         put(normalised(exact_sum_into(s, alpha, table)), next, s);
       return;
@@ -221,7 +178,7 @@ class SparseGraph {
     const Range own = group.share(count);
     double* plain = worker_.sparse.plain_values;
     for (int64_t i = own.begin; i < own.end; ++i)
-      store_plain(value(i), top, plain + i * kSequences);
+      to_plain(value(i), top, kRowRange).store(plain, i);
     group.wait();
   }
 
@@ -235,7 +192,7 @@ class SparseGraph {
       for (int64_t s = states.begin; s < states.end; ++s)
         backward_state(s, alpha, table, total, u, sum_from);
     };
-    if (is_dense()) {
+    if (is_dense(fsa_)) {
       const hn::Vec<D> top = top_exponent(D(), next_beta_.e, fsa_.states);
       convert_to_plain(group, fsa_.states, top,
                        [&](int64_t s) NOPS_LAMBDA { return get(next_beta_, s); });

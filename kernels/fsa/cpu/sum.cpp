@@ -2,14 +2,14 @@
 // total and puts each frame's alpha on the tape. A backward sweep finds beta, and with it the
 // posteriors.
 //
-// A graph class does the arithmetic for Graph::kSequences sequences at once, one in each lane. A
-// lane whose sequence is shorter than the others sees impossible frames past its end.
+// A graph class does the arithmetic for several sequences at once, one in each lane. A lane whose
+// sequence is shorter than the others sees impossible frames past its end.
 //
 // What is done to all D labels of a frame needs no other frame. A group of several threads does
 // that beforehand; a thread alone does it on the way, while the frame is in its cache.
 #include "kernels/core/cpu/entry_points.h"
-#include "kernels/fsa/cpu/band_graph.h"
 #include "kernels/fsa/cpu/ctc_graph.h"
+#include "kernels/fsa/cpu/edge_graph.h"
 #include "kernels/fsa/cpu/sum_writer.h"
 #include "kernels/fsa/cpu/tape.h"
 
@@ -24,14 +24,14 @@ class Sweeps {
  public:
   // `sequences` are longest first.
   Sweeps(const FsaParams& p, const FsaWork& work, const FsaWorker& worker, Graph& graph,
-         const int32_t* sequences, int64_t count)
+         std::span<const int32_t> sequences)
       : p_(p),
         worker_(worker),
         graph_(graph),
-        count_(count),
+        count_(std::ssize(sequences)),
         direction_(graph.is_reversed() ? -1 : 1),
         tape_(worker, graph.shape(), work.lengths[sequences[0]], p.sweeps_twice()) {
-    for (int64_t i = 0; i < count; ++i) {
+    for (int64_t i = 0; i < count_; ++i) {
       Lane& lane = lanes_[i];
       lane.length = work.lengths[sequences[i]];
       lane.reader = ScoreReader(p, sequences[i]);
@@ -45,9 +45,9 @@ class Sweeps {
     take_totals(0, tape_.first_row());
     tape_.sweep_forward([&](int64_t step, const float* before, float* table, float* after) {
       forward(step, before, table, after, true);
-      take_totals(step + 1, after);
+      if (!has_given_up()) take_totals(step + 1, after);
     });
-    if (!write_results() || !p_.sweeps_twice()) return;
+    if (has_given_up() || !write_results() || !p_.sweeps_twice()) return;
 
     graph_.begin_backward();
     tape_.sweep_backward([&](int64_t step, const float* before, float* table,
@@ -59,8 +59,6 @@ class Sweeps {
   }
 
  private:
-  static constexpr int64_t kCount = Graph::kSequences;
-
   struct Lane {
     int64_t length = 0;
     ScoreReader reader;
@@ -74,10 +72,18 @@ class Sweeps {
   }
 
   [[nodiscard]] WideArray split(float* table) const {
-    return {table, table + round_up(graph_.slots().count, kPad) * kCount};
+    return {table, table + round_up(graph_.slots().count, kPad) * graph_.lanes()};
   }
 
   [[nodiscard]] bool has_group() const { return worker_.group.size > 1; }
+
+  // Whether all that is left to do would only be replaced.
+  [[nodiscard]] bool has_given_up() const {
+    for (int64_t i = 0; i < count_; ++i) {
+      if (!graph_.is_in_doubt(i)) return false;
+    }
+    return true;
+  }
 
   static HWY_INLINE FrameNorm norm_of(const Lane& lane, int64_t t, float* buffer) {
     return lane.reader.norm_of(t, buffer, lane.writer.softmax_row(t), lane.writer.d_loss());
@@ -113,17 +119,19 @@ class Sweeps {
 
   void forward(int64_t step, const float* before, float* table_floats, float* after,
                bool first_time) {
+    if (has_given_up()) return;
     const Slots& slots = graph_.slots();
+    const int64_t width = graph_.lanes();
     const WideArray table = split(table_floats);
-    if (kCount > 1) fill_zero(table, slots.count * kCount);
+    if (width > 1) fill_zero(table, slots.count * width);
     for (int64_t i = 0; i < count_ && step < lanes_[i].length; ++i) {
       Lane& lane = lanes_[i];
       const int64_t t = frame_of(lane, step);
       lane.reader.prefetch(t + direction_ * kPrefetchFrames, lane.length);
-      lane.reader.read(t, shift_of(i, t, first_time), slots, kCount > 1 ? worker_.one_lane : table,
+      lane.reader.read(t, shift_of(i, t, first_time), slots, width > 1 ? worker_.one_lane : table,
                        first_time);
-      for (int64_t slot = 0; slot < slots.count && kCount > 1; ++slot) {
-        copy_entry(worker_.one_lane, slot, table, slot * kCount + i);
+      for (int64_t slot = 0; slot < slots.count && width > 1; ++slot) {
+        copy_entry(worker_.one_lane, slot, table, slot * width + i);
       }
     }
     graph_.forward(step, before, table, after);
@@ -152,7 +160,9 @@ class Sweeps {
   }
 
   void backward(int64_t step, const float* before, float* table, const float* after) {
+    if (has_given_up()) return;
     const Slots& slots = graph_.slots();
+    const int64_t width = graph_.lanes();
     for (int64_t i = 0; i < count_; ++i) {
       const Lane& lane = lanes_[i];
       if (lane.ok && lane.length == step + 1) graph_.enter_at_end(i);
@@ -162,13 +172,13 @@ class Sweeps {
     for (int64_t i = 0; i < count_ && step < lanes_[i].length; ++i) {
       const Lane& lane = lanes_[i];
       if (!lane.ok) continue;
-      for (int64_t slot = 0; slot < slots.count && kCount > 1; ++slot) {
-        copy_entry(worker_.slot_sums, slot * kCount + i, worker_.one_lane, slot);
+      for (int64_t slot = 0; slot < slots.count && width > 1; ++slot) {
+        copy_entry(worker_.slot_sums, slot * width + i, worker_.one_lane, slot);
       }
       const int64_t t = frame_of(lane, step);
       if (!has_group()) lane.writer.clear_frame(t);
       const float factor = lane.writer.write_frame(
-          t, slots, kCount > 1 ? worker_.one_lane : worker_.slot_sums, [&](float* to) NOPS_LAMBDA {
+          t, slots, width > 1 ? worker_.one_lane : worker_.slot_sums, [&](float* to) NOPS_LAMBDA {
             lane.reader.softmax_by_slot(t, kept_norm(i, t), lane.writer.d_loss(), slots, to);
           });
       // Beyond 2^24 the exponents are rounded, and alpha times beta drifts away from the total.
@@ -184,66 +194,33 @@ class Sweeps {
   int64_t count_;
   int64_t direction_;
   Tape tape_;
-  Lane lanes_[kCount];
-  float total_exponents_[kCount] = {};
-  float count_scales_[kCount] = {};
+  Lane lanes_[Graph::kMostLanes];
+  float total_exponents_[Graph::kMostLanes] = {};
+  float count_scales_[Graph::kMostLanes] = {};
 };
 
-// The jobs are dealt out in a fixed order, back and forth, so that d_weights does not depend on
-// timing.
-template <class Graph>
-void run_shared(const FsaParams& p, const FsaWork& work, const FsaWorker& worker) {
-  const Group& group = worker.group;
-  Graph graph(p, worker, FsaView(p.fsa.data, 0));
-  for (int64_t first = 0; first < p.sequences; first += Graph::kSequences) {
-    const int64_t turn = first / Graph::kSequences % (int64_t{2} * group.count);
-    if (turn != group.index && turn != 2 * group.count - 1 - group.index) continue;
-    const int64_t count = std::min(Graph::kSequences, p.sequences - first);
-    Sweeps<Graph>(p, work, worker, graph, work.longest_first + first, count).run();
-  }
-}
-
-template <int64_t Lanes>
-void run_shared_in_lanes(const FsaParams& p, const FsaWork& work, const FsaWorker& worker) {
-  if constexpr (Lanes >= 4) {
-    if (work.lanes < Lanes) return run_shared_in_lanes<Lanes / 2>(p, work, worker);
-    run_shared<SparseGraph<hn::CappedTag<float, Lanes>>>(p, work, worker);
-  } else {
-    run_shared<SparseGraph<OneFloat>>(p, work, worker);
-  }
-}
-
-void run_one(const FsaParams& p, const FsaWork& work, const FsaWorker& worker,
-             const int32_t* sequence) {
-  if (p.form == GraphForm::kCtc) {
-    CtcGraph graph(p, worker, *sequence, work.lengths[*sequence]);
-    return Sweeps<CtcGraph>(p, work, worker, graph, sequence, 1).run();
-  }
-  const FsaView automaton(p.fsa.data, *sequence);
-  if (automaton.diagonals > 0) {
-    BandGraph graph(p, worker, automaton);
-    return Sweeps<BandGraph>(p, work, worker, graph, sequence, 1).run();
-  }
-  SparseGraph<OneFloat> graph(p, worker, automaton);
-  Sweeps<SparseGraph<OneFloat>>(p, work, worker, graph, sequence, 1).run();
-}
-
 void run_jobs(const FsaParams& p, const FsaWork& work, const FsaWorker& worker) {
-  if (!p.shares_automaton()) {
-    for (int64_t job = (*work.next_job)++; job < p.sequences; job = (*work.next_job)++) {
-      run_one(p, work, worker, work.longest_first + job);
-    }
-    return;
+  if (p.shares_automaton()) {
+    if (p.d_weights.present) std::fill_n(worker.edge_totals, fsa_header(p.fsa.data).edges, 0.0);
+    return sum_shared_automaton(p, work, worker);
   }
-  if (p.d_weights.present) std::fill_n(worker.edge_totals, fsa_header(p.fsa.data).edges, 0.0);
-  if (fsa_records(p.fsa.data)->diagonals > 0) {
-    run_shared<BandGraph>(p, work, worker);
-  } else {
-    run_shared_in_lanes<kLanes>(p, work, worker);
+  for (int64_t job = (*work.next_job)++; job < p.sequences; job = (*work.next_job)++) {
+    const int32_t sequence = work.longest_first[job];
+    if (p.form == GraphForm::kCtc) {
+      CtcGraph graph(p, worker, sequence, work.lengths[sequence]);
+      Sweeps<CtcGraph>(p, work, worker, graph, {&sequence, 1}).run();
+    } else {
+      sum_own_automaton(p, work, worker, sequence);
+    }
   }
 }
 
 }  // namespace
+
+void sweep(const FsaParams& p, const FsaWork& work, const FsaWorker& worker, EdgeGraph& graph,
+           std::span<const int32_t> sequences) {
+  Sweeps<EdgeGraph>(p, work, worker, graph, sequences).run();
+}
 
 void fsa_sum(const FsaParams& p, const FsaWork& work, const FsaWorker& worker, const Team& team) {
   worker.group.lead([&] { run_jobs(p, work, worker); });

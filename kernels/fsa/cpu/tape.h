@@ -20,9 +20,18 @@ class Tape {
     return goes_back ? std::max<int64_t>(3, std::min(2 * root, steps + 1)) : 3;
   }
 
+  // A longer tape would leave the caches, and reading it back from memory is slower than
+  // recomputing.
+  static int64_t preferred_records(int64_t steps, bool goes_back, int64_t record_floats) {
+    constexpr int64_t kCachedFloats = 1 << 20;
+    const int64_t cached = goes_back ? std::min(steps + 1, kCachedFloats / record_floats) : 0;
+    return std::max(fewest_records(steps, goes_back), cached);
+  }
+
   Tape(const FsaWorker& worker, RecordShape shape, int64_t steps, bool goes_back)
       : memory_(worker.tape), shape_(shape), steps_(steps), goes_back_(goes_back) {
-    const int64_t records = worker.tape_floats / shape.floats();
+    const int64_t records = std::min(worker.tape_floats / shape.floats(),
+                                     preferred_records(steps, goes_back, shape.floats()));
     while (goes_back && segments_ * (records - segments_) < steps) ++segments_;
     segment_steps_ = records - segments_;
   }

@@ -4,7 +4,7 @@
 #include <atomic>
 
 #include "kernels/core/cpu/group.h"
-#include "kernels/fsa/format.h"
+#include "kernels/fsa/cpu/blocked_graph.h"
 #include "kernels/fsa/params.h"
 
 namespace nops::cpu {
@@ -16,6 +16,13 @@ static_assert(kPad >= kMaxDiagonalOffset);
 
 // A thread repays its waiting on each frame from about so many edges of its own.
 inline constexpr int64_t kEdgesPerThread = 4096;
+
+// A shared automaton runs with the batch in the lanes from so many sequences up.
+inline constexpr int32_t kFewestLanes = 4;
+
+inline bool may_use_lanes(const FsaParams& p) {
+  return p.shares_automaton() && p.sequences >= kFewestLanes && p.semiring != Semiring::kBest;
+}
 
 // Numbers m 2^e. See wide.h.
 struct WideArray {
@@ -68,6 +75,17 @@ struct SparseArrays {
   float* costs = nullptr;               // [E]: all that the best path needs
 };
 
+struct PlainArrays {
+  BlockedGraph graph = {};
+  double* weights = nullptr;     // [E], as in the automaton's out arrays
+  double* finals = nullptr;      // [S]
+  double* table = nullptr;       // [U][lanes]
+  double* posteriors = nullptr;  // [U][lanes]
+  double* sums = nullptr;        // [S][lanes]: a step's result, and zeros between steps
+  double* beta = nullptr;        // [S][lanes]
+  double* twin_beta = nullptr;   // [S][lanes]: by the automaton's state, for d_weights
+};
+
 struct BandArrays {
   int32_t* slot = nullptr;       // [S]
   int32_t* irregular = nullptr;  // [S]
@@ -98,6 +116,7 @@ struct FsaWorker {
 
   CtcArrays ctc;
   SparseArrays sparse;
+  PlainArrays plain;
   BandArrays band;
 };
 

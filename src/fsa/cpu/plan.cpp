@@ -12,10 +12,6 @@ namespace nops::cpu {
 namespace {
 
 constexpr int64_t kCacheLineBytes = 64;
-// A longer tape would leave the caches, and reading it back from memory is slower than recomputing.
-constexpr int64_t kPreferredTapeBytes = 4 << 20;
-// A shared automaton runs with the batch in the lanes from so many sequences up.
-constexpr int32_t kFewestLanes = 4;
 
 struct Layout {
   int32_t* lengths;
@@ -40,17 +36,12 @@ int64_t scratch_bytes(const FsaParams& p, const FsaPlan& plan) {
   return arena.buffer_bytes();
 }
 
-bool may_use_lanes(const FsaParams& p) {
-  return p.shares_automaton() && p.sequences >= kFewestLanes && p.semiring != Semiring::kBest;
-}
-
 int64_t fewest_records(const FsaParams& p) {
   return Tape::fewest_records(p.frames, p.sweeps_twice());
 }
 
 int64_t preferred_records(const FsaParams& p, int64_t lanes) {
-  const int64_t cached = kPreferredTapeBytes / (4 * record_floats(p, lanes));
-  return std::max(fewest_records(p), p.sweeps_twice() ? std::min(p.frames + 1, cached) : 0);
+  return Tape::preferred_records(p.frames, p.sweeps_twice(), record_floats(p, lanes));
 }
 
 // How many of `threads` one job can keep busy: with a frame's many labels, or its many edges.

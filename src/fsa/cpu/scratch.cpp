@@ -10,7 +10,7 @@ WideArray take_wide(Arena& arena, int64_t count, int64_t lanes = 1) {
   return array.m == nullptr ? array : array + kPad;
 }
 
-// The extents of these three are padded.
+// The extents of these four are padded.
 
 CtcArrays take_ctc(Arena& arena, const Extents& most) {
   return {.slot = arena.take<int32_t>(most.states),
@@ -31,6 +31,23 @@ SparseArrays take_sparse(Arena& arena, const FsaParams& p, const Extents& most, 
           .plain_out_weights = arena.take<double>(most.edges),
           .plain_values = arena.take<double>(values, lanes),
           .edge_counts = arena.take<float>(p.d_weights.present ? most.edges : 0, lanes)};
+}
+
+PlainArrays take_plain(Arena& arena, const FsaParams& p, const Extents& most, int64_t lanes) {
+  return {.graph = {.state_of = arena.take<int32_t>(most.states),
+                    .loops = arena.take<Loop>(most.states),
+                    .sizes = arena.take<BlockSize>(most.nodes),
+                    .nodes = arena.take<BlockNode>(most.nodes),
+                    .targets = arena.take<int32_t>(most.edges),
+                    .weights = arena.take<double>(most.edges, kMostBlockNodes),
+                    .scratch = arena.take<int32_t>(3 * most.states + 2 * most.nodes)},
+          .weights = arena.take<double>(most.edges),
+          .finals = arena.take<double>(most.states),
+          .table = arena.take<double>(most.slots, lanes),
+          .posteriors = arena.take<double>(most.slots, lanes),
+          .sums = arena.take<double>(most.states, lanes),
+          .beta = arena.take<double>(most.states, lanes),
+          .twin_beta = arena.take<double>(p.d_weights.present ? most.states : 0, lanes)};
 }
 
 BandArrays take_band(Arena& arena, const FsaParams& p, const Extents& most) {
@@ -84,6 +101,7 @@ FsaWorker take_worker(Arena& arena, const FsaParams& p, const FsaPlan& plan) {
   } else {
     // Whether an edge list is banded shows only in its buffer, which a size query does not have.
     worker.sparse = take_sparse(arena, p, most, plan.lanes);
+    if (may_use_lanes(p) && p.sweeps_twice()) worker.plain = take_plain(arena, p, most, plan.lanes);
     worker.band = take_band(arena, p, most);
   }
   if (p.kind == ScoreKind::kLogits && p.scores.is_narrow()) {
