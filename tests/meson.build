@@ -58,6 +58,7 @@ test_cases = static_library(
     'fsa/random_test.cpp',
     'fsa/range_test.cpp',
     'fsa/scale_test.cpp',
+    'fsa/shared_test.cpp',
     'fsa/status_test.cpp',
     'fsa/wide_test.cpp',
     'lstm/accuracy_test.cpp',
