@@ -16,6 +16,8 @@ struct Workload {
   int64_t frames, sequences, labels;
   int64_t size = 0;  // the target length, the edges of a random graph, or the repeats of speech
   int64_t max_scratch_bytes = int64_t{1} << 30;
+  float spread = 1;  // of the scores
+  float lead = 0;    // of one label in each frame, as in a trained model
 };
 
 // A file of the test data, or "" without that.
@@ -48,13 +50,17 @@ Automata random_automata(int64_t sequences, int64_t edges, int32_t labels) {
   return automata;
 }
 
-// With standard normal scores, except for speech.
+// With normal scores, except for speech.
 Automata make_automata(const Workload& workload, Ints& targets, Floats& scores) {
   if (workload.graph == Graph::kSpeech) {
     read_speech(data_path("aligned-digits.npz"), workload.size, scores, targets);
     return ctc_automata(targets);
   }
-  scores = normal({workload.frames, workload.sequences, workload.labels}, 1, 1);
+  scores = normal({workload.frames, workload.sequences, workload.labels}, workload.spread, 1);
+  std::mt19937 leaders(5);
+  for (int64_t row = 0; row < workload.frames * workload.sequences; ++row) {
+    scores[row * workload.labels + leaders() % workload.labels] += workload.lead;
+  }
   if (workload.graph == Graph::kDenominator) {
     const std::string path = data_path("wsj/denominator.txt");
     return path.empty() ? random_automata(1, 51022, workload.labels) : read_automaton(path);
@@ -255,8 +261,15 @@ void add_automaton_jobs() {
   };
   for (const auto& [name, workload] : workloads) add_workload(name, workload, workload);
   // Without the test data, a random graph of the same size runs under another name.
-  add_workload(data_path("").empty() ? "fsa/random_shared" : "fsa/wsj",
-               {Graph::kDenominator, 700, 128, 84}, {Graph::kDenominator, 50, 4, 84});
+  const std::string shared = data_path("").empty() ? "fsa/random_shared" : "fsa/wsj";
+  Workload peaked{Graph::kDenominator, 700, 128, 84};
+  Workload extreme = peaked;
+  add_workload(shared, peaked, {Graph::kDenominator, 50, 4, 84});
+  peaked.lead = 20;
+  extreme.spread = 300;  // too much for plain doubles
+  const Ratio over_normal{"time/normal", shared + "/full_sum", Ratio::kTime};
+  add(shared + "/peaked", maker<FullSum>(peaked, Outputs::kGradient), {over_normal});
+  add(shared + "/extreme", maker<FullSum>(extreme, Outputs::kGradient), {over_normal});
 
   const Workload huge{Graph::kCtc, 70000, 1, 30, 15500, int64_t{256} << 20};
   add("huge/viterbi", maker<Viterbi>(huge));
