@@ -110,7 +110,22 @@ TEST_CASE("fsa: twin states, and states that are nearly twins", "[fsa]") {
       for (double& weight : fsa.weights.values) weight = random.chance(0.03) ? -1 : weight;
     }
     check_sums(fsa);
+    expect_exponents(fsa, Op::kFullSumGradient, 0, false);
   }
+}
+
+TEST_CASE("fsa: a dense graph without twins or blocks keeps its exponents", "[fsa]") {
+  constexpr int32_t kStates = 200;
+  Random random(5);
+  Automata automata{{}, {0}, {0}};
+  make_all_final(automata, kStates);
+  for (int32_t e = 0; e < 6 * kStates; ++e) {
+    const int32_t to = random.between(0, kStates - 1);
+    automata.edges.push_back({e % kStates, to, to % kLabels, 0, 1});
+  }
+  const FsaCase fsa = costs_on(automata, random, 16, 5);
+  check_sums(fsa);
+  expect_exponents(fsa, Op::kFullSumGradient, 0, true);
 }
 
 TEST_CASE("fsa: peaked and masked scores stay in plain doubles", "[fsa]") {

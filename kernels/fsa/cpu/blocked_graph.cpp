@@ -143,6 +143,7 @@ class Builder {
   void write_blocks(const double* weights) {
     std::fill_n(place_, fsa_.states, -1);
     double* matrix = graph_.weights;
+    int64_t work = 0;
     for (int32_t first = 0; first < nodes_;) {
       const BlockSize size = graph_.sizes[graph_.blocks++] = gather_block(first);
       double* end = std::fill_n(matrix, int64_t{size.nodes} * size.targets, 0.0);
@@ -154,7 +155,9 @@ class Builder {
       matrix = end;
       first += size.nodes;
       first_target_ += size.targets;
+      work += work_of(size.nodes, size.targets);
     }
+    graph_.saves_work = 3 * work <= 2 * work_of(1, fsa_.edges);
   }
 
   // In the order in which the blocks read alpha, which then streams in from the tape.

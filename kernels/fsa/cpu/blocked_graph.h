@@ -39,6 +39,7 @@ struct BlockSize {
 struct BlockedGraph {
   int32_t states = 0;  // merged
   int32_t blocks = 0;
+  bool saves_work = false;      // a third of it or more, against taking the edges one by one
   int32_t* state_of = nullptr;  // [S]: the merged state of each of the automaton's
   Loop* loops = nullptr;        // [S]
   BlockSize* sizes = nullptr;   // [nodes]

@@ -47,6 +47,18 @@ void run_own_jobs(const FsaParams& p, const FsaWork& work, const FsaWorker& work
   }
 }
 
+// Says whether PlainGraph suits the call. If not, nothing is summed.
+bool run_in_plain_doubles(const FsaParams& p, const FsaWork& work, const FsaWorker& worker) {
+  bool suits =
+      is_dense(*fsa_records(p.fsa.data)) && p.sweeps_twice() && p.frames >= kFewestPlainFrames;
+  if (!suits) return false;
+  with_graph<PlainGraph>(p, worker, work.lanes, [&](auto& graph) {
+    suits = graph.saves_work();
+    if (suits) run_own_jobs(p, work, worker, graph);
+  });
+  return suits;
+}
+
 }  // namespace
 
 void sum_own_automaton(const FsaParams& p, const FsaWork& work, const FsaWorker& worker,
@@ -69,9 +81,7 @@ void sum_shared_automaton(const FsaParams& p, const FsaWork& work, const FsaWork
   } else if (!may_use_lanes(p)) {
     SparseGraph<OneFloat> graph(p, worker, automaton);
     run(graph);
-  } else if (is_dense(automaton) && p.sweeps_twice() && p.frames >= kFewestPlainFrames) {
-    with_graph<PlainGraph>(p, worker, work.lanes, run);
-  } else {
+  } else if (!run_in_plain_doubles(p, work, worker)) {
     with_graph<SparseGraph>(p, worker, work.lanes, run);
   }
 }

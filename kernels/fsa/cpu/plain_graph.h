@@ -76,6 +76,9 @@ class PlainGraph final : public EdgeGraph {
     std::fill_n(arrays_.sums, graph_.states * kSequences, 0.0);
   }
 
+  // A graph with neither twins nor blocks is no faster here than in SparseGraph.
+  [[nodiscard]] bool saves_work() const { return graph_.saves_work; }
+
   [[nodiscard]] RecordShape shape() const override {
     return record_shape(p_, graph_.states, fsa_.slots, kSequences);
   }
