@@ -3,14 +3,15 @@
 `call` is three steps, which an adapter may also take one by one. `arguments_for` converts the
 inputs, `outputs_for` allocates the outputs, and `run` provides the workspace, calls with the
 thread's context and raises on failure. The checked mode and recording hang on `run`.
+A call whose layouts have come before follows a plan: see plans.py.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from nativeops._core import convert
+from nativeops._core import convert, plans
 from nativeops._core.context import context_for
 from nativeops._core.descriptions import DTYPES, Entry
 from nativeops._core.library import check, ffi
@@ -21,6 +22,9 @@ DEFAULT_SCRATCH_CAP = 1 << 30
 # The outputs that are computed on request, and the flags that ask for them in every adapter.
 REQUESTS = {"d_scores": "gradient", "d_weights": "weight_gradient", "posteriors": "posteriors"}
 _SIZES = ffi.typeof("nops_sizes*")
+
+# A struct's tensors and options.
+Fields: TypeAlias = tuple[dict[str, Any], dict[str, float]]
 
 
 class Prepared(NamedTuple):
@@ -57,7 +61,7 @@ class Observer(Protocol):
     def __call__(self, call: Call, proceed: Callable[[], None]) -> None: ...
 
 
-observers: list[Observer] = []
+observers: list[Observer] = plans.observers
 
 
 def is_recording() -> bool:
@@ -65,9 +69,7 @@ def is_recording() -> bool:
     return bool(observers)
 
 
-def arguments_for(
-    entry: Entry, place: Place, values: Mapping[str, Any]
-) -> tuple[dict[str, Any], dict[str, float]]:
+def arguments_for(entry: Entry, place: Place, values: Mapping[str, Any]) -> Fields:
     """The input tensors and the options as C takes them.
 
     Values that the entry point has no use for are left out, so one mapping serves backward too.
@@ -128,13 +130,22 @@ def execute(
     fsa: Prepared | None = None,
     max_scratch_bytes: int | None = None,
     checking: bool | None = None,
+    other: Fields | None = None,
 ) -> None:
-    """`run` without its observers. `checking` overrides the checked mode."""
+    """`run` without observers or plans.
+
+    `checking` overrides the checked mode. `other` fills the struct of `other_direction`.
+    """
     context = context_for(place, checking, entry.needs_blas)
     args, raw = entry.struct.fill(place, tensors, options)
+    second = []
+    if other is not None:
+        second = [(entry.struct.fill(place, *other)[0], other[0])]
+        args.other_direction = second[0][0]
+    automata = {}
     if fsa is not None:
-        args.fsa.bounds = fsa.bounds
-        entry.struct.put(raw, place, {"fsa.buffer": fsa.buffer})
+        args.fsa.bounds, automata["fsa.buffer"] = fsa.bounds, fsa.buffer
+        entry.struct.put(raw, place, automata)
     answer = ffi.new(_SIZES)
     check(entry.query(context, args, answer))
 
@@ -162,6 +173,31 @@ def execute(
         with place.current():
             check(entry.function(context, args))
     del owner
+    plans.note(plans.Made(entry, context, [(args, tensors | automata), *second], count))
+
+
+def _execute_by_plan(
+    entry: Entry,
+    place: Place,
+    tensors: dict[str, Any],
+    options: Mapping[str, float],
+    fsa: Prepared | None = None,
+    max_scratch_bytes: int | None = None,
+    other: Fields | None = None,
+) -> None:
+    missing = [each.name for each in entry.buffers if tensors.get(each.name) is None]
+
+    def new_buffers() -> list[Any]:
+        execute(entry, place, tensors, options, fsa, max_scratch_bytes, other=other)
+        return [tensors[name] for name in missing if tensors.get(name) is not None]
+
+    bounds, buffer = (tuple(fsa.bounds.items()), fsa.buffer) if fsa else (None, None)
+    arrays: tuple[Any, ...] = (*tensors.values(), buffer)
+    rest: tuple[Any, ...] = entry, tuple(tensors), tuple(options.items()), bounds, max_scratch_bytes
+    if other is not None:
+        arrays, rest = (*arrays, *other[0].values()), (*rest, *other[0], *other[1].items())
+    if buffers := plans.planned(new_buffers, place, arrays, rest):
+        tensors.update(zip(missing, buffers, strict=True))
 
 
 def run(
@@ -181,7 +217,7 @@ def run(
     for `saved` in backward, and the weights and their `precision` for `packed`.
     """
     if not observers:
-        execute(entry, place, tensors, options, fsa, max_scratch_bytes)
+        _execute_by_plan(entry, place, tensors, options, fsa, max_scratch_bytes)
         return
 
     seen = Call(entry, place, tensors, options, fsa, max_scratch_bytes, sources or {})
@@ -221,5 +257,5 @@ def call_directions(entry: Entry, place: Place, directions: Sequence[Direction])
             call(entry, place, values, outputs, sources=sources)
         return
     (tensors, options), other = (arguments_for(entry, place, each.values) for each in directions)
-    second, _ = entry.struct.fill(place, other[0] | directions[1].outputs, other[1])
-    execute(entry, place, tensors | directions[0].outputs, options | {"other_direction": second})
+    second = other[0] | directions[1].outputs, other[1]
+    _execute_by_plan(entry, place, tensors | directions[0].outputs, options, other=second)

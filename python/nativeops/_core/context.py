@@ -90,6 +90,7 @@ class _Contexts(threading.local):
 _settings = _Settings()
 _contexts = _Contexts()
 _OPTIONS = ("backend", "device", "threads", "simd", "allow_tf32", "lstm_path", "checked")
+_INFO, _INFO_BYTES = ffi.typeof("nops_context_info*"), ffi.sizeof("nops_context_info")
 
 
 @functools.cache
@@ -115,12 +116,8 @@ def _unused_context(place: Place, key: tuple[int, ...]) -> Any:
     return ffi.gc(created[0], lib.nops_context_destroy)
 
 
-def context_for(place: Place, checking: bool | None = None, with_blas: bool = False) -> Any:
-    """The calling thread's nops_context for a place. `checking` overrides the checked mode.
-
-    On a GPU it has cuBLAS only `with_blas`.
-    """
-    key = (
+def _options(place: Place, checking: bool | None, with_blas: bool) -> tuple[int, ...]:
+    return (
         place.backend,
         place.device,
         1 if _settings.forked else place.threads or _settings.threads,
@@ -129,6 +126,22 @@ def context_for(place: Place, checking: bool | None = None, with_blas: bool = Fa
         place.lstm_path if with_blas or place.backend == CPU else lib.NOPS_LSTM_PATH_NONE,
         bool(_settings.checks) if checking is None else checking,
     )
+
+
+def settings_for(place: Place) -> tuple[int, ...]:
+    """All that a call's context and sizes depend on, beside its arguments."""
+    options = _options(place, None, True)
+    if options[2] or place.backend != CPU:
+        return options
+    return (*options, describe_context(place).threads)  # OpenMP's default, which may be changed
+
+
+def context_for(place: Place, checking: bool | None = None, with_blas: bool = False) -> Any:
+    """The calling thread's nops_context for a place. `checking` overrides the checked mode.
+
+    On a GPU it has cuBLAS only `with_blas`.
+    """
+    key = _options(place, checking, with_blas)
     context = _contexts.by_options.get(key)
     if context is None:
         context = _contexts.by_options[key] = _unused_context(place, key)
@@ -137,7 +150,8 @@ def context_for(place: Place, checking: bool | None = None, with_blas: bool = Fa
 
 def describe_context(place: Place) -> Any:
     """The nops_context_info of a place."""
-    info = ffi.new("nops_context_info*", {"struct_size": ffi.sizeof("nops_context_info")})
+    info = ffi.new(_INFO)
+    info.struct_size = _INFO_BYTES
     check(lib.nops_context_describe(context_for(place), info))
     return info
 

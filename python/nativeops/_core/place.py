@@ -1,13 +1,24 @@
 """Where a call runs, and how the arrays of one array library are shown to C."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from operator import attrgetter
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from nativeops._core.convert import DTYPE_NAMES, NUMPY_DTYPES, array_for, numbers
 from nativeops._core.descriptions import DTYPES, Argument
 from nativeops._core.library import lib
-from nativeops._core.memory import Array, address_of, aligned_bytes, empty, host_scratch
+from nativeops._core.memory import (
+    Array,
+    address_of,
+    addresses_of,
+    aligned_bytes,
+    allocator,
+    empty,
+    host_scratch,
+)
 
 CPU: int = lib.NOPS_BACKEND_CPU
 CUDA: int = lib.NOPS_BACKEND_CUDA
@@ -18,6 +29,7 @@ CUDA_MEMORY: int = lib.NOPS_MEMORY_CUDA
 Description: TypeAlias = tuple[int, int, int, Sequence[int], Sequence[int]]
 
 _CODES = {dtype: DTYPES[name] for dtype, name in DTYPE_NAMES.items()}
+_layout = attrgetter("shape", "strides", "dtype", "flags.aligned")
 
 
 class Place:
@@ -66,6 +78,26 @@ class Place:
             return host_scratch(count)
         owner = self.allocate(count)
         return owner, self.describe(owner)[0]
+
+    # ---- For plans -------------------------------------------------------------------------------
+
+    addresses: Callable[[Sequence[Any]], list[int]] = staticmethod(addresses_of)
+
+    def guard(self, arrays: Sequence[Any]) -> Callable[..., bool] | None:
+        """A test whether arrays of these types differ from these in address and values alone.
+
+        None where the arrays are of a kind that no plan may serve.
+        """
+        if any(type(each) is not np.ndarray for each in arrays):
+            return None
+        layouts = list(map(_layout, arrays))
+        return lambda *others: list(map(_layout, others)) == layouts
+
+    def allocator(self, result: Any) -> Callable[[], Any] | None:
+        """What makes uninitialised arrays like this one, or None."""
+        return allocator(result.shape, result.dtype) if result.flags.c_contiguous else None
+
+    # ---- For automata, recording and replay ------------------------------------------------------
 
     def from_numpy(self, array: Array) -> Any:
         """A NumPy array as one of this place. It may share the memory."""

@@ -1,5 +1,6 @@
 """Fills the C API's argument structs. Offsets and field names come from the header."""
 
+import functools
 import struct
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -35,6 +36,7 @@ class StructType:
     def __init__(self, name: str) -> None:
         ctype = ffi.typeof(name)
         self.pointer = ffi.typeof(name + "*")
+        self.offset_of = functools.partial(ffi.offsetof, ctype)
         self.offsets = _tensor_offsets(ctype)
         self.struct_size = ffi.sizeof(ctype) if ctype.fields[0][0] == "struct_size" else 0
 

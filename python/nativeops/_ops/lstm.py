@@ -4,6 +4,7 @@ Their parameters have C's names, so each function hands over its `locals()`.
 """
 
 from dataclasses import dataclass, field
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -12,9 +13,12 @@ from nativeops._core.calls import arguments_for, is_recording, outputs_for, run
 from nativeops._core.descriptions import ENTRIES
 from nativeops._core.memory import Array, empty
 from nativeops._core.place import HOST
+from nativeops._core.plans import planned
 from nativeops._ops.packed import PackedLstmWeights, convert_weights
 
 _FORWARD, _BACKWARD = ENTRIES["lstm_forward"], ENTRIES["lstm_backward"]
+_OTHER_ARRAYS = itemgetter("y0", "c0", "mask", "lengths")
+_OUTPUTS = attrgetter("y", "y_final", "c_final")
 
 
 @dataclass(eq=False, slots=True)
@@ -99,7 +103,25 @@ class LstmResult:
 def _forward(
     variant: str, values: dict[str, Any], packed: PackedLstmWeights | None = None
 ) -> LstmResult:
+    if values["training"] is not False:
+        return _call(variant, values, packed)
+    arrays = _OTHER_ARRAYS(values) + (
+        (values["w"], values.get("w_in"), values.get("b"), values["w_proj"])
+        if packed is None
+        else (packed._buffer,)
+    )
+    y, y_final, c_final = planned(
+        lambda: _OUTPUTS(_call(variant, values, packed)),
+        HOST,
+        (values["x" if variant == "lowmem" else "z"], *arrays),
+        (variant, values["start"], values["step"], values["gate_order"], packed and packed._shapes),
+    )
+    return LstmResult(y, y_final, c_final, 0)
+
+
+def _call(variant: str, values: dict[str, Any], packed: PackedLstmWeights | None) -> LstmResult:
     weights = convert_weights(values) if packed is None else packed._weights
+    values["w"] = None
     if values["start"] == 0 and values["step"] == 1:  # C's defaults
         del values["start"], values["step"]
     values["variant"] = variant
@@ -176,7 +198,8 @@ def lstm2(
         raise ValueError("with packed weights, give w_proj to pack_lstm_weights instead")
     if gate_order is not _GIFO and gate_order != w.gate_order:
         raise ValueError(f"gate_order is {gate_order!r}, but w was packed as {w.gate_order!r}")
-    return _forward("lstm2", locals() | {"w": None, "gate_order": w.gate_order}, w)
+    gate_order = w._gate_order
+    return _forward("lstm2", locals(), w)
 
 
 def lstm_generic(

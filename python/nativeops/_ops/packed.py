@@ -51,6 +51,7 @@ class PackedLstmWeights:
         weights = convert_weights({"w": w, "w_in": w_in, "b": b, "w_proj": w_proj})
         self._weights = {name: array.copy("K") for name, array in weights.items()}
         self._buffer = pack(HOST, self._weights, gate_order, precision)
+        self._shapes = tuple((name, array.shape) for name, array in weights.items())
 
     @property
     def gate_order(self) -> str:

@@ -18,7 +18,7 @@ from nativeops.torch._automata import (
     viterbi,
 )
 from nativeops.torch._cell import LSTMCell
-from nativeops.torch._convert import convert, restore
+from nativeops.torch._convert import convert, quantize, restore
 from nativeops.torch._ctc import CTCLoss, ctc_loss
 from nativeops.torch._joint import joint_rnnt_loss
 from nativeops.torch._lstm import (
@@ -56,6 +56,7 @@ __all__ = [
     "lstm_lowmem",
     "merge_tokens",
     "pack_lstm_weights",
+    "quantize",
     "restore",
     "rnnt_loss",
     "set_cuda_lstm_path",

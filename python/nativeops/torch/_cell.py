@@ -1,17 +1,25 @@
 """The replacement for torch.nn.LSTMCell."""
 
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor, fx, nn
 
 from nativeops._core.convert import flag
+from nativeops._core.plans import planned
 from nativeops.torch._fallback import as_fx_leaf, needs_pytorch
 from nativeops.torch._lstm import Weights, in_dtype_of, run_layer
-from nativeops.torch._module import PYTORCHS_WAY, State, checked_state, positive
+from nativeops.torch._module import PYTORCHS_WAY, State, checked_state, pair, positive
+from nativeops.torch._operator import is_tracked, is_unwatched
+from nativeops.torch._place import TorchPlace
 from nativeops.torch._tensors import floats
 
 
 class LSTMCell(nn.LSTMCell):
     """A torch.nn.LSTMCell that runs in our kernels, and in PyTorch's where `LSTM` would."""
+
+    variant = "lstm2"
 
     def __init__(
         self,
@@ -24,14 +32,48 @@ class LSTMCell(nn.LSTMCell):
         sizes = positive("input_size", input_size), positive("hidden_size", hidden_size)
         super().__init__(*sizes, flag("bias", bias), device, dtype)
 
-    def _weights(self, like: Tensor) -> Weights:
-        w_in = floats("weight_ih", self.weight_ih, 2, like)
-        w = floats("weight_hh", self.weight_hh, 2, like)
-        b = None
-        for name in ("bias_ih", "bias_hh"):  # either may be None
-            if (bias := getattr(self, name)) is not None:
-                b = floats(name, bias, 1, like) if b is None else b + floats(name, bias, 1, like)
-        return Weights(w.t(), w_in.t(), b)
+    def _bias(self, like: Tensor) -> Tensor | None:
+        """The sum of the two, of which either may be None."""
+        ih, hh = self.bias_ih, self.bias_hh
+        if ih is not None and hh is not None:
+            if ih.dtype is hh.dtype is like.dtype is torch.float32 and ih.is_cpu and like.is_cpu:
+                return ih + hh  # the usual case, for which the checks would be a tenth of the call
+            return floats("bias_ih", ih, 1, like) + floats("bias_hh", hh, 1, like)
+        if ih is not None:
+            return floats("bias_ih", ih, 1, like)
+        return None if hh is None else floats("bias_hh", hh, 1, like)
+
+    def _packed_buffer(self) -> Tensor | None:
+        return None  # for one frame the kernels read the weights where they lie
+
+    def _step(
+        self,
+        input: Tensor,
+        w_ih: Tensor,
+        w_hh: Tensor,
+        b: Tensor | None,
+        packed: Tensor | None,
+        *hx: Tensor,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """h, c, and the y that C writes too."""
+        shape = input.shape
+        if len(shape) not in (1, 2) or shape[-1] != self.input_size:
+            raise ValueError(
+                f"input has shape {tuple(shape)}, expected (B, input_size) or (input_size), and "
+                f"input_size is {self.input_size}"
+            )
+        frame = (None,) * (3 - len(shape))  # the index that makes it (1, B, width)
+        x, y0, c0 = floats("input", input[frame], 3), None, None
+        if hx:
+            size = (*shape[:-1], self.hidden_size)
+            h, c = checked_state((hx[0], hx[1]), (size, size), x)
+            y0, c0 = h[frame], c[frame]
+        w_in, w = floats("weight_ih", w_ih, 2, x), floats("weight_hh", w_hh, 2, x)
+        b = None if b is None else floats("bias_ih", b, 1, x)
+        weights = [Weights(w.t(), w_in.t(), b, None, packed)]
+        outputs = run_layer(weights, input=x, y0=y0, c0=c0, variant=self.variant, **PYTORCHS_WAY)
+        y, h, c = in_dtype_of(input, outputs)
+        return (h[0], c[0], y) if len(shape) == 2 else (h[0, 0], c[0, 0], y)
 
     def forward(self, input: Tensor, hx: State | None = None) -> State:
         """Returns `(h_1, c_1)`, as torch.nn.LSTMCell does."""
@@ -41,19 +83,20 @@ class LSTMCell(nn.LSTMCell):
             raise TypeError(f"input must be a tensor, got {type(input).__name__}")
         if needs_pytorch(self, input):
             return super().forward(input, hx)
-        shape = input.shape
-        if len(shape) not in (1, 2) or shape[-1] != self.input_size:
-            raise ValueError(
-                f"input has shape {tuple(shape)}, expected (B, input_size) or (input_size), and "
-                f"input_size is {self.input_size}"
-            )
-        frame = (None,) * (3 - len(shape))  # the index that makes it (1, B, width)
-        x, y0, c0 = floats("input", input[frame], 3), None, None
+        arrays: Any = (
+            input,
+            self.weight_ih,
+            self.weight_hh,
+            self._bias(input),
+            self._packed_buffer(),
+        )
         if hx is not None:
-            size = (*shape[:-1], self.hidden_size)
-            h, c = checked_state(hx, (size, size), x)
-            y0, c0 = h[frame], c[frame]
-        weights = [self._weights(x)]
-        outputs = run_layer(weights, input=x, y0=y0, c0=c0, variant="lstm2", **PYTORCHS_WAY)
-        _, h, c = in_dtype_of(input, outputs)
-        return (h[0], c[0]) if len(shape) == 2 else (h[0, 0], c[0, 0])
+            arrays += pair(hx)
+        if is_unwatched(arrays) and not is_tracked(arrays):
+            options = "LSTMCell", self.input_size, self.hidden_size
+            h, c, _ = planned(
+                partial(self._step, *arrays), TorchPlace(input.device), arrays, options
+            )
+        else:
+            h, c, _ = self._step(*arrays)
+        return h, c

@@ -1,5 +1,6 @@
-"""Changes a model's modules from PyTorch's classes to ours, and back."""
+"""Changes a model's modules from PyTorch's classes to ours and back, or quantises them."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -7,14 +8,22 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
+from nativeops._ops.packed import PRECISIONS
 from nativeops.torch._cell import LSTMCell
 from nativeops.torch._ctc import CTCLoss
 from nativeops.torch._module import LSTM
+from nativeops.torch._quantized import QuantizedLSTM, QuantizedLSTMCell
+from nativeops.torch._tensors import option
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _OURS: dict[type, type] = {nn.LSTM: LSTM, nn.LSTMCell: LSTMCell, nn.CTCLoss: CTCLoss}
 _THEIRS = {ours: theirs for theirs, ours in _OURS.items()}
+_THEIRS |= {QuantizedLSTM: nn.LSTM, QuantizedLSTMCell: nn.LSTMCell}
+_QUANTIZED: dict[type, type] = {
+    **dict.fromkeys((nn.LSTM, LSTM, QuantizedLSTM), QuantizedLSTM),
+    **dict.fromkeys((nn.LSTMCell, LSTMCell, QuantizedLSTMCell), QuantizedLSTMCell),
+}
 # The options that change results, and the one value of each that PyTorch's modules have.
 _NEUTRAL = {"rec_weight_dropout": 0.0, "kind": "log_prob"}
 
@@ -48,7 +57,7 @@ def convert(model: Model) -> Model:
 
 
 def restore(model: Model) -> Model:
-    """The reverse of `convert`, also for modules that were built as ours.
+    """The reverse of `convert`, also for modules that were built as ours or quantised.
 
     An option that PyTorch's module lacks and that changes the results is an error, and then
     nothing is changed.
@@ -62,8 +71,52 @@ def restore(model: Model) -> Model:
                     f"set it to {neutral!r} first"
                 )
     for module in found.values():
+        if isinstance(module, (QuantizedLSTM, QuantizedLSTMCell)):
+            for name in ("variant", "_rows", "_made_from"):
+                vars(module).pop(name)
         _change_class(module, _THEIRS)
         if isinstance(module, nn.LSTM):
             with torch.no_grad():  # a parametrised weight with a history could not be copied
                 module._init_flat_weights()
     return model
+
+
+def quantize(model: Model, precision: str = "int8") -> Model:
+    """A copy for inference on the CPU, whose LSTMs and LSTMCells run on packed weights.
+
+    The copy is in eval mode, and keeps the float parameters as its `state_dict`. A backward pass
+    through one of those modules is an error. Other modules, subclasses too, are only copied.
+
+    Args:
+        model: With PyTorch's modules or ours. It is not changed.
+        precision: "int8", "float16" or "float32".
+    """
+    option("precision", precision, PRECISIONS)
+    memo: dict[int, Any] = {}
+    for path, module in _find(model, _QUANTIZED).items():
+        for name, each in vars(module).items():
+            if name.startswith(("weight_", "bias_")) and isinstance(each, torch.Tensor):
+                raise ValueError(
+                    f"{path}.{name} is set from outside, so it cannot be packed once: make it a "
+                    "parameter first, with prune.remove, remove_weight_norm or their like"
+                )
+        if "_flat_weights" in vars(module):  # which may hold computed weights that deepcopy refuses
+            memo[id(module._flat_weights)] = [None] * len(module._flat_weights)
+    with torch.inference_mode(False), torch.no_grad():
+        twin = copy.deepcopy(model, memo).eval()
+        for module in _find(twin, _QUANTIZED).values():
+            _make_quantized(module, precision)
+    return twin
+
+
+def _make_quantized(module: Any, precision: str) -> None:
+    # A parametrisation is evaluated once. PyTorch's removal would reach the original too.
+    computed = {name: getattr(module, name) for name in getattr(module, "parametrizations", ())}
+    module.__class__ = _QUANTIZED[type_before_parametrizations(module)]
+    module._modules.pop("parametrizations", None)
+    for name, weight in computed.items():
+        module.register_parameter(name, nn.Parameter(weight))
+    for name in ("_flat_weights", "rec_weight_dropout"):
+        vars(module).pop(name, None)
+    module.variant = precision
+    module._pack()

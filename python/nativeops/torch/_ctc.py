@@ -1,5 +1,8 @@
 """The replacement for torch.nn.functional.ctc_loss, and its operators."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor, fx, nn
 
@@ -16,6 +19,7 @@ from nativeops.torch._tensors import Integers, as_tensor, budget, floats, intege
 
 REDUCTIONS = ("none", "mean", "sum")
 PYTORCH_NAMES = {"scores": "log_probs", "lengths": "input_lengths", "target_lens": "target_lengths"}
+_RENAMED = Renamed(PYTORCH_NAMES)
 # From this many labels on, passes over the scores cost more than the sweeps. Then a float32 copy of
 # a 16-bit gradient is dearer than computing it anew, should d_loss turn out not to be ones.
 _MANY_LABELS = 512
@@ -46,11 +50,32 @@ def padded_targets(targets: Tensor, target_lens: Tensor) -> Tensor:
     return _tensors.int32("targets", targets)[index]
 
 
+def _prepare(given: Values, place: TorchPlace) -> Tensor | None:
+    """Makes the arguments those of a sum, as C takes them. Gives each loss's share of a mean."""
+    frames, batch, _ = given["scores"].shape
+    counts = _tensors.int32("target_lens", given["target_lens"])
+    if counts.shape != (batch,):
+        raise ValueError(f"target_lens has {len(counts)} entries, expected B = {batch}")
+    targets, lengths = padded_targets(given["targets"], counts), given["lengths"]
+    place.check_lengths("lengths", lengths, frames)
+    place.check_lengths("target_lens", counts, targets.shape[1])
+    for name, value in (("targets", targets), ("lengths", lengths), ("target_lens", counts)):
+        given[name] = _tensors.to_device(name, _tensors.int32(name, value), place.torch_device)
+    if not given["for_mean"]:
+        return None
+    shares: Tensor = given["target_lens"].clamp(min=1).float().mul_(batch).reciprocal_()
+    given["d_loss"] = shares if given["d_loss"] is None else shares * given["d_loss"]
+    given["for_mean"] = False
+    return shares
+
+
 class _Ctc(Loss):
     """`for_mean` divides each loss by B and its target's length.
 
     The mean is then a sum, whose backward passes ones, so that the gradient needs no scaling.
     """
+
+    has_plans = True
 
     def rounds_gradient(self, given: Values) -> bool:
         scores = given["scores"]
@@ -58,26 +83,24 @@ class _Ctc(Loss):
         return is_narrow and (given["d_loss"] is not None or scores.shape[-1] >= _MANY_LABELS)
 
     def compute(self, given: Values, place: TorchPlace, outputs: Values) -> None:
-        with Renamed(PYTORCH_NAMES):
-            self._compute(given, place, outputs)
+        with _RENAMED:
+            shares = _prepare(given, place)
+            call(self.entry, place, given | {"no_label_loop": not given["label_loop"]}, outputs)
+        if shares is not None:
+            outputs["loss"] *= shares
 
-    def _compute(self, given: Values, place: TorchPlace, outputs: Values) -> None:
-        loss, counts = outputs["loss"], _tensors.int32("target_lens", given["target_lens"])
-        if counts.shape != loss.shape:
-            raise ValueError(f"target_lens has {len(counts)} entries, expected B = {len(loss)}")
-        given["targets"] = padded_targets(given["targets"], counts)
-        place.check_lengths("lengths", given["lengths"], len(given["scores"]))
-        place.check_lengths("target_lens", counts, given["targets"].shape[1])
-        given["target_lens"] = counts = _tensors.to_device(
-            "target_lens", counts, place.torch_device
-        )
-        given["no_label_loop"] = not given["label_loop"]
-        if given["for_mean"]:
-            share = counts.clamp(min=1).float().mul_(len(loss)).reciprocal_()
-            given["d_loss"] = share if given["d_loss"] is None else share * given["d_loss"]
-        call(self.entry, place, given, outputs)
-        if given["for_mean"]:
-            loss *= share
+    def run_unwatched(self, values: Sequence[Any]) -> Sequence[Tensor]:
+        """Prepares ahead of the operator, which is left with just the C call, and gets a plan."""
+        is_plain = all(type(each) is Tensor and not each.is_meta for each in values[:4])
+        if not is_plain or values[0].dtype is not torch.float32:  # d_loss would change d_scores's
+            return self._dispatch(values)
+        given = dict(zip(self.names, values, strict=True))
+        with _RENAMED:
+            shares = _prepare(given, TorchPlace(values[0].device))
+        results = super().run_unwatched(list(given.values()))
+        if shares is not None:
+            results[0].mul_(shares)
+        return results
 
 
 _ARGUMENTS = (
@@ -156,7 +179,7 @@ def ctc_loss(
 
 def _check_targets(targets: Tensor, counts: Tensor, labels: int, blank: int) -> None:
     """What the kernels refuse. PyTorch would read outside the scores."""
-    with Renamed(PYTORCH_NAMES):
+    with _RENAMED:
         rows = padded_targets(targets, _tensors.int32("target_lens", counts))
     for b, (row, count) in enumerate(zip(rows.tolist(), counts.int().tolist(), strict=False)):
         for index, label in enumerate(row[:count]):

@@ -44,14 +44,26 @@ def checked_weights(
     return weights
 
 
-def packed_copy(weights: Weights, gate_order: str) -> Weights:
+def packed_buffer(weights: Weights, gate_order: str, precision: str) -> Tensor:
+    """The weights as the CPU's kernels take them."""
+    if not weights.w.is_cpu:
+        raise ValueError(
+            f"weights that are packed as {precision} run on the CPU only, but these are on "
+            f"{weights.w.device}: move them with .cpu()"
+        )
+    arrays = {name: getattr(weights, name) for name in WEIGHTS}
+    return pack(TorchPlace(weights.w.device), arrays, gate_order, precision)  # type: ignore[no-any-return]
+
+
+def packed_copy(weights: Weights, gate_order: str, precision: str = "float32") -> Weights:
     """A copy that later changes to the weights do not reach, and that gradients pass through."""
     plain: list[Any] = [None if each is None else each.clone() for each in weights[:-1]]
     copy = Weights(*plain)
-    if not copy.w.is_cpu or in_transform():  # whose tensors have no memory for C to read
-        return copy
-    arrays = {name: getattr(copy, name) for name in WEIGHTS}
-    return copy._replace(packed=pack(TorchPlace(copy.w.device), arrays, gate_order))
+    if in_transform() and precision != "float32":
+        raise RuntimeError(f"pack weights as {precision} outside the transforms of torch.func")
+    if precision == "float32" and (not copy.w.is_cpu or in_transform()):
+        return copy  # a transform's tensors have no memory for C to read
+    return copy._replace(packed=packed_buffer(copy, gate_order, precision))
 
 
 def run_layer(directions: Sequence[Weights], **given: Any) -> LstmOutputs:
@@ -79,26 +91,34 @@ def in_dtype_of(given: Tensor, outputs: LstmOutputs) -> LstmOutputs:
 class PackedLstmWeights:
     """What `pack_lstm_weights` returns. It pickles as the weights, and packs them on loading."""
 
-    def __init__(self, weights: Weights, gate_order: str) -> None:
+    def __init__(self, weights: Weights, gate_order: str, precision: str = "float32") -> None:
         self.gate_order = scalar(PACK.inputs["gate_order"], gate_order)
-        self._weights = packed_copy(weights, gate_order)
+        self.precision = scalar(PACK.inputs["precision"], precision)
+        self._weights = packed_copy(weights, gate_order, precision)
 
     def __reduce__(self) -> tuple[Any, ...]:
         *plain, w_proj = (None if each is None else each.detach() for each in self._weights[:-1])
-        projection = () if w_proj is None else (w_proj,)  # without it, release 1.0 opens this too
-        return _unpickle_packed, (*plain, self.gate_order, *projection)
+        later: tuple[Any, ...] = (w_proj, self.precision)
+        if self.precision == "float32":  # without the later arguments, release 1.0 opens this too
+            later = () if w_proj is None else (w_proj,)
+        return _unpickle_packed, (*plain, self.gate_order, *later)
 
     def __repr__(self) -> str:
         w, w_in, _, w_proj, _ = self._weights
         sizes = f"H={w.shape[1] // 4}" + ("" if w_in is None else f" I={w_in.shape[0]}")
         sizes += "" if w_proj is None else f" P={w.shape[0]}"
-        return f"<PackedLstmWeights {sizes} {self.gate_order} on {w.device}>"
+        return f"<PackedLstmWeights {sizes} {self.gate_order} {self.precision} on {w.device}>"
 
 
 def _unpickle_packed(
-    w: Tensor, w_in: Tensor | None, b: Tensor | None, gate_order: str, w_proj: Tensor | None = None
+    w: Tensor,
+    w_in: Tensor | None,
+    b: Tensor | None,
+    gate_order: str,
+    w_proj: Tensor | None = None,
+    precision: str = "float32",
 ) -> PackedLstmWeights:
-    return PackedLstmWeights(Weights(w, w_in, b, w_proj), gate_order)
+    return PackedLstmWeights(Weights(w, w_in, b, w_proj), gate_order, precision)
 
 
 def pack_lstm_weights(
@@ -108,14 +128,18 @@ def pack_lstm_weights(
     b: Tensor | None = None,
     w_proj: Tensor | None = None,
     gate_order: str = "gifo",
+    precision: str = "float32",
 ) -> PackedLstmWeights:
     """Packs weights once, for a decoder that calls `lstm2` frame by frame.
 
     The result stands in for all of these arguments. It holds the weights as they are now, so pack
     again after an optimiser step; gradients flow through it to the originals. On a GPU it is a
     plain copy. Call this outside torch.compile, and use the result anywhere.
+
+    With a `precision` of "float16" or "int8" it is faster and less exact. It then serves the CPU
+    only, and a backward pass through it is an error.
     """
-    return PackedLstmWeights(checked_weights(w, w_in, b, w_proj), gate_order)
+    return PackedLstmWeights(checked_weights(w, w_in, b, w_proj), gate_order, precision)
 
 
 def _one_direction(
@@ -185,10 +209,11 @@ def lstm2(
         if gate_order not in (None, w.gate_order):
             raise ValueError(f"gate_order is {gate_order!r}, but w was packed for {w.gate_order!r}")
         weights, gate_order = w._weights, w.gate_order
+        variant = "lstm2" if w.precision == "float32" else w.precision
     else:
-        weights = checked_weights(w, w_in, b, w_proj)
+        weights, variant = checked_weights(w, w_in, b, w_proj), "lstm2"
     order = "gifo" if gate_order is None else gate_order
-    return _one_direction("lstm2", z, weights, y0, c0, mask, lengths, start, step, order)
+    return _one_direction(variant, z, weights, y0, c0, mask, lengths, start, step, order)
 
 
 def lstm_generic(

@@ -2,6 +2,9 @@
 
 `input` is x where there is a w_in, and otherwise z. States and `saved` have the direction as their
 first axis. The second direction runs at -step, with the weights named *_reverse.
+
+In place of a variant, `variant` may be the precision of `packed`. Such a call keeps nothing, and
+its backward is an error.
 """
 
 from typing import Any
@@ -10,7 +13,7 @@ import torch
 
 from nativeops._core import calls
 from nativeops._core.descriptions import ENTRIES
-from nativeops._ops.packed import WEIGHTS
+from nativeops._ops.packed import PRECISIONS, WEIGHTS
 from nativeops.torch._operator import Operator, Values, kept
 from nativeops.torch._place import TorchPlace, advise_huge_pages
 
@@ -29,6 +32,14 @@ def _shaped_like(output: str) -> set[str]:
 _STACKED = _shaped_like("y_final") | _shaped_like("c_final") | {"saved"}
 _SIDE_BY_SIDE = _shaped_like("y")
 _PER_DIRECTION = (*WEIGHTS, "packed", *(f"d_{name}" for name in WEIGHTS))
+
+
+def no_gradient(precision: str) -> RuntimeError:
+    """The error for training with weights that serve inference only."""
+    return RuntimeError(
+        f"this LSTM runs on {precision} weights that are packed for inference, and has no "
+        "gradient: train the original. To train only what follows it, run it under torch.no_grad()"
+    )
 
 
 def _count(given: Values) -> int:
@@ -71,7 +82,7 @@ def _directions(given: Values, place: TorchPlace, outputs: Values) -> list[tuple
 
 
 class _Forward(Operator):
-    reads_the_host = False
+    reads_the_host, has_plans = False, True
 
     def allocate(self, given: Values, place: TorchPlace) -> Values:
         count, outputs = _count(given), {}
@@ -94,14 +105,18 @@ class _Forward(Operator):
         elif outputs["saved"].numel() <= _CLEARED_BYTES:
             outputs["saved"].zero_()
         place.check_lengths("lengths", given["lengths"], len(given["input"]))
-        directions = []
+        directions, precision = [], "float32"
+        if given["variant"] in PRECISIONS:
+            precision, given["variant"] = given["variant"], "lstm2"
         for values, results in _directions(given, place, outputs):
-            sources = {n: values.pop(n, None) for n in WEIGHTS} if "packed" in values else None
+            sources = None
+            if "packed" in values:
+                sources = {n: values.pop(n, None) for n in WEIGHTS} | {"precision": precision}
             directions.append(calls.Direction(values, results, sources))
         calls.call_directions(FORWARD, place, directions)
 
     def request(self, given: Values, is_direct: bool) -> None:
-        given["training"] = True
+        given["training"] = given["variant"] not in PRECISIONS
 
     def keep(self, ctx: Any, given: Values, outputs: Values) -> None:
         # Backward does not read z, so it is kept only while recording. It is not among the saved
@@ -122,7 +137,7 @@ class _Forward(Operator):
 class _Backward(Operator):
     """Bit k of `wanted` asks for the gradient of argument k."""
 
-    reads_the_host = False
+    reads_the_host, has_plans = False, True
 
     def allocate(self, given: Values, place: TorchPlace) -> Values:
         outputs = {}
@@ -137,6 +152,8 @@ class _Backward(Operator):
         return outputs
 
     def compute(self, given: Values, place: TorchPlace, outputs: Values) -> None:
+        if given["variant"] in PRECISIONS:
+            raise no_gradient(given["variant"])
         directions: list[calls.Direction] = []
         name = f"d_{_input_name(given)}"
         for values, results in _directions(given, place, outputs):

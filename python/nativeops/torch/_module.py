@@ -43,13 +43,20 @@ def _in_order(state: State, order: Tensor | None) -> State:
     return state[0].index_select(1, order), state[1].index_select(1, order)
 
 
-def checked_state(hx: State, shapes: Sequence[tuple[int, ...]], like: Tensor) -> State:
-    """h and c in float32, each of its shape."""
+def pair(hx: State) -> State:
+    """h and c."""
     if not isinstance(hx, (tuple, list)) or len(hx) != 2:
         raise TypeError("hx must be a pair (h_0, c_0)")
-    for index, state in enumerate(hx):
-        if not isinstance(state, Tensor):
-            raise TypeError(f"hx[{index}] must be a tensor, got {type(state).__name__}")
+    h, c = hx
+    if isinstance(h, Tensor) and isinstance(c, Tensor):
+        return h, c
+    index = int(isinstance(h, Tensor))
+    raise TypeError(f"hx[{index}] must be a tensor, got {type(hx[index]).__name__}")
+
+
+def checked_state(hx: State, shapes: Sequence[tuple[int, ...]], like: Tensor) -> State:
+    """h and c in float32, each of its shape."""
+    for index, state in enumerate(pair(hx)):
         if state.shape != (expected := shapes[index]):
             raise ValueError(f"hx[{index}] has shape {tuple(state.shape)}, expected {expected}")
     rank = len(shapes[0])

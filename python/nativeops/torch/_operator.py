@@ -5,8 +5,9 @@ first call, and the second walks the schema at every call, in time quadratic in 
 an LSTM, longer than a frame takes.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any, TypeAlias
 
 import torch
@@ -17,6 +18,7 @@ from torch.autograd.function import _SingleLevelFunction
 
 from nativeops._core import calls
 from nativeops._core.descriptions import ENTRIES
+from nativeops._core.plans import planned
 from nativeops.torch._place import TorchPlace, advise_huge_pages
 from nativeops.torch._tensors import refuse_tangent
 
@@ -43,6 +45,8 @@ class Operator:
 
     # Then torch.compile keeps it out of CUDA graphs, whose replay would not read the host again.
     reads_the_host = True
+    # Whether `allocate` and `compute` together are a function that `planned` takes.
+    has_plans = False
 
     def __init__(
         self, entry: str, schema: str, outputs: str, gradient: "Operator | None" = None
@@ -52,7 +56,7 @@ class Operator:
         # A PyTorch without the tag captures no graph that has a tensor on the host.
         if self.reads_the_host and hasattr(torch.Tag, "cudagraph_unsafe"):
             tags.append(torch.Tag.cudagraph_unsafe)
-        name = _LIBRARY.define(
+        self._name = name = _LIBRARY.define(
             f"{schema} -> ({', '.join('Tensor' for _ in self.outputs)})", tags=tags
         )
         self._overload = getattr(torch.ops.nativeops, name).default
@@ -60,6 +64,10 @@ class Operator:
         self.names = [each.name for each in arguments]
         self._defaults = [(a.name, False if str(a.type) == "bool" else None) for a in arguments]
         self._others = [each.name for each in arguments if "Tensor" not in str(each.type)]
+        self._tensors_of = itemgetter(
+            *(k for k, n in enumerate(self.names) if n not in self._others)
+        )
+        self._others_of = itemgetter(*map(self.names.index, self._others))
         methods = {"forward": staticmethod(self._forward), "backward": staticmethod(self._backward)}
         self._function: Any = type(f"Nativeops_{name}_", (torch.autograd.Function,), methods)
         methods["forward"] = staticmethod(self._forward_at_level)
@@ -73,8 +81,13 @@ class Operator:
         """The outputs by name. An argument that is not given is None, or False."""
         values = [given.get(name, default) for name, default in self._defaults]
         # A trip through the dispatcher costs as much as a small call's arithmetic.
-        is_direct = _autograd_comes_first(values)
-        results = self._autograd_kernel(True, *values) if is_direct else self._overload(*values)
+        if not is_unwatched(values):
+            is_direct = _autograd_comes_first(values)
+            results = self._autograd_kernel(True, *values) if is_direct else self._overload(*values)
+        elif is_tracked(values) and not torch.is_inference_mode_enabled():
+            results = self._autograd_kernel(True, *values)
+        else:
+            results = self.run_unwatched(values)
         return dict(zip(self.outputs, results))  # noqa: B905 - not traced with `strict`
 
     # ---- What an operation may override ----------------------------------------------------------
@@ -97,6 +110,13 @@ class Operator:
     def compute(self, given: Values, place: TorchPlace, outputs: Values) -> None:
         """Fills the outputs."""
         calls.call(self.entry, place, given, outputs)
+
+    def run_unwatched(self, values: Sequence[Any]) -> Sequence[Tensor]:
+        """The outputs of a call that need not be seen to pass through the dispatcher."""
+        if not self.has_plans:
+            return self._dispatch(values)
+        place, options = TorchPlace(values[0].device), (self._name, *self._others_of(values))
+        return planned(partial(self._dispatch, values), place, self._tensors_of(values), options)
 
     def request(self, given: Values, is_direct: bool) -> None:
         """Sets the flags by which forward prepares for backward.
@@ -128,15 +148,18 @@ class Operator:
             self.compute(given, place, outputs)
         return tuple([outputs[n] if n in outputs else first.new_empty(0) for n in self.outputs])
 
-    def _below_autograd(self, values: tuple[Any, ...]) -> tuple[Tensor, ...]:
+    def _dispatch(self, values: Sequence[Any]) -> Sequence[Tensor]:
         with torch._C._AutoDispatchBelowAutograd():
             return self._overload(*values)  # type: ignore[no-any-return]
+
+    def _below_autograd(self, values: Sequence[Any]) -> tuple[Tensor, ...]:
+        return tuple(self.run_unwatched(values) if is_unwatched(values) else self._dispatch(values))
 
     def _autograd_kernel(self, is_direct: bool, *values: Any) -> tuple[Tensor, ...]:
         if forward_ad._current_level >= 0:  # under jvp of grad, the tangents show only here
             for name, value in zip(self.names, values, strict=True):
                 refuse_tangent(name, value)
-        if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*values)):
+        if not is_tracked(values):
             return self._below_autograd(values)
         given = dict(zip(self.names, values, strict=True))
         if self.gradient:
@@ -179,6 +202,24 @@ class Operator:
 def kept(ctx: Any) -> Values:
     """What `Operator.keep` has saved."""
     return {**ctx.rest, **dict(zip(ctx.names, ctx.saved_tensors, strict=True))}
+
+
+def is_unwatched(values: Sequence[Any]) -> bool:
+    """Whether no compiler, tracer, transform, mode or profiler would miss a call of an operator."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch.overrides.has_torch_function(values)
+        or in_transform()
+        or torch._C._is_tracing()
+        or torch._C._autograd._profiler_enabled()
+        or forward_ad._current_level >= 0
+    )
+
+
+def is_tracked(values: Sequence[Any]) -> bool:
+    """Whether autograd has to record a call."""
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*values)
 
 
 def _autograd_comes_first(values: list[Any]) -> bool:

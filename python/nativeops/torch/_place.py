@@ -2,8 +2,9 @@
 
 import ctypes
 import mmap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from nativeops._core.place import CPU, CUDA, CUDA_MEMORY, HOST_MEMORY, Descripti
 from nativeops.torch._tensors import TORCH_DTYPES, as_mask, check_range, int32, to_device
 
 _CPU = torch.device("cpu")
+# What torch.compile's own code checks and allocates with. It does not import the compiler.
+_GUARDS: Any = torch._C._dynamo.guards
 _CODES = {dtype: DTYPES[name] for name, dtype in TORCH_DTYPES.items()}
 _LSTM_PATHS = {
     "default": lib.NOPS_LSTM_PATH_DEFAULT,
@@ -102,6 +105,25 @@ class TorchPlace(Place):
 
     def allocate(self, count: int) -> Tensor:
         return torch.empty(count, dtype=torch.uint8, device=self.torch_device)
+
+    @staticmethod
+    def addresses(arrays: Sequence[Tensor]) -> list[int]:
+        return list(map(Tensor.data_ptr, arrays))
+
+    def guard(self, arrays: Sequence[Tensor]) -> Callable[..., bool] | None:
+        if any(type(each) not in (Tensor, torch.nn.Parameter) for each in arrays):
+            return None
+        # It compares dtypes, devices, shapes, strides and dispatch keys, such as a lazy negation.
+        guards = _GUARDS.TensorGuards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        return guards.check  # type: ignore[no-any-return]
+
+    def allocator(self, result: Tensor) -> Callable[[], Tensor] | None:
+        layout = tuple(result.shape), result.stride()
+        if not result.is_cpu:
+            return partial(torch.empty_strided, *layout, dtype=result.dtype, device=result.device)
+        if result.nbytes >= _HUGE_BYTES:  # it needs advise_huge_pages, and its call is not small
+            return None
+        return partial(_GUARDS._empty_strided_cpu, *layout, result.dtype)
 
     def from_numpy(self, array: Array) -> Tensor:
         if self.backend != CPU and torch.cuda.is_current_stream_capturing():
