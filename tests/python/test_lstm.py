@@ -214,3 +214,38 @@ def test_packed_weights_refuse_a_contradiction(rng):
         nativeops.lstm2(z, packed, b=w[0])
     with pytest.raises(ValueError, match="give w_proj to pack"):
         nativeops.lstm2(z, packed, w_proj=w[:, :5])
+
+
+@pytest.mark.parametrize("outputs", [48, 20])
+@pytest.mark.parametrize(
+    ("precision", "least", "most"),
+    [("float32", 0, 1e-5), ("float16", 1e-5, 1e-3), ("int8", 1e-3, 1.5e-2)],
+)
+def test_a_precision_keeps_its_bound(rng, precision, least, most, outputs, tmp_path):
+    shapes = {"w": (outputs, 192), "w_in": (33, 192), "b": (192,), "w_proj": (48, outputs)}
+    weights = {name: rng.uniform(-1, 1, shape) / 48**0.5 for name, shape in shapes.items()}
+    if outputs == 48:
+        del weights["w_proj"]
+    x, options = normal(rng, 30, 3, 33), {"lengths": [30, 7, 0], "training": False}
+    exact = nativeops.lstm2(x, **weights, **options).y
+    packed = nativeops.pack_lstm_weights(**weights, precision=precision)
+    with nativeops.record(tmp_path):
+        y = nativeops.lstm2(x, packed, **options).y
+    assert least <= np.linalg.norm(y - exact) / np.linalg.norm(exact) <= most
+
+    (replayed,) = nativeops.replay(tmp_path)
+    assert (replayed.outcome, replayed.difference) == ("agrees", 0)
+    copy = pickle.loads(pickle.dumps(packed))
+    assert copy.precision == precision
+    np.testing.assert_array_equal(nativeops.lstm2(x, copy, **options).y, y)
+
+
+@pytest.mark.parametrize("precision", ["float16", "int8"])
+def test_a_smaller_precision_refuses_training(rng, precision):
+    z, w = lstm_inputs(rng)
+    packed = nativeops.pack_lstm_weights(w, precision=precision)
+    with pytest.raises((ValueError, NotImplementedError), match=f"{precision}.*inference"):
+        nativeops.lstm2(z, packed)
+    assert packed.__getstate__()["version"] == 2  # release 1.0 would take it for float32
+    with pytest.raises(ValueError, match="precision must be one of 'float32', 'float16', 'int8'"):
+        nativeops.pack_lstm_weights(w, precision=precision.upper())

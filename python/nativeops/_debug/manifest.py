@@ -124,7 +124,7 @@ def _parse(content: Any) -> Manifest:
     options = {name for name, each in entry.inputs.items() if not (each.dtypes or "." in name)}
     options |= {"precision"} if "packed" in entry.inputs else set()
     for name, value in manifest.options.items():
-        is_real = name in options and entry.inputs[name].holds == "real"
+        is_real = name in entry.inputs and entry.inputs[name].holds == "real"
         if name not in options - {"stream"} or type(value) is not (float if is_real else int):
             raise ValueError(f"{entry.name} has no option {name} = {value!r}")
     # Any of the struct's tensors: a backward call holds inputs of its forward call too.

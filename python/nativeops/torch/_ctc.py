@@ -97,7 +97,7 @@ class _Ctc(Loss):
         given = dict(zip(self.names, values, strict=True))
         with _RENAMED:
             shares = _prepare(given, TorchPlace(values[0].device))
-        results = super().run_unwatched(list(given.values()))
+            results = super().run_unwatched(list(given.values()))
         if shares is not None:
             results[0].mul_(shares)
         return results
