@@ -81,7 +81,7 @@ def planned(
         arrays: The arrays that it uses; None is absent.
         options: Its name, and all else that it depends on.
     """
-    thread = _thread
+    thread, key = _thread, None
     if observers or thread.made is not None:
         return function()
     try:
@@ -89,7 +89,7 @@ def planned(
         key = settings_for(place), types, arrays[0].shape, options
         known = thread.plans.get(key)
     except (AttributeError, TypeError, RuntimeError):  # no array, or an option without a hash
-        key = known = None
+        key, known = None, None
     if known is None:
         if key is not None and all(isinstance(each, _IMMUTABLE) for each in options):
             if len(thread.plans) >= _MOST_KEYS:
@@ -158,7 +158,7 @@ def _plan(made: Made, place: Place, given: list[Any], results: Sequence[Any]) ->
     entry, status = made.entry, made.structs[0][1].get("status")
     # C is always given a status, which the function need not return.
     is_spare = status is not None and all(status is not each for each in (*given, *results))
-    new = [*results, status] if is_spare else results
+    new: Sequence[Any] = [*results, status] if is_spare else results
     arrays = [*given, *new]
     try:
         spans = [_span(place, each) for each in arrays]

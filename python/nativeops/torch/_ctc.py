@@ -14,7 +14,7 @@ from nativeops.torch._fallback import as_fx_leaf, is_traced, needs_pytorch
 from nativeops.torch._loss import Loss, zeroed_infinity
 from nativeops.torch._names import Renamed
 from nativeops.torch._operator import Values, in_transform
-from nativeops.torch._place import TorchPlace
+from nativeops.torch._place import TorchPlace, is_plain
 from nativeops.torch._tensors import Integers, as_tensor, budget, floats, integer, option, scalar
 
 REDUCTIONS = ("none", "mean", "sum")
@@ -91,8 +91,8 @@ class _Ctc(Loss):
 
     def run_unwatched(self, values: Sequence[Any]) -> Sequence[Tensor]:
         """Prepares ahead of the operator, which is left with just the C call, and gets a plan."""
-        is_plain = all(type(each) is Tensor and not each.is_meta for each in values[:4])
-        if not is_plain or values[0].dtype is not torch.float32:  # d_loss would change d_scores's
+        # For 16-bit scores, the d_loss of a mean would change the dtype of d_scores.
+        if values[0].dtype is not torch.float32 or not all(map(is_plain, values[:4])):
             return self._dispatch(values)
         given = dict(zip(self.names, values, strict=True))
         with _RENAMED:

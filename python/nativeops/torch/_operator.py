@@ -5,7 +5,7 @@ first call, and the second walks the schema at every call, in time quadratic in 
 an LSTM, longer than a frame takes.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from operator import itemgetter
 from typing import Any, TypeAlias
@@ -68,10 +68,9 @@ class Operator:
             *(k for k, n in enumerate(self.names) if n not in self._others)
         )
         self._others_of = itemgetter(*map(self.names.index, self._others))
-        methods = {"forward": staticmethod(self._forward), "backward": staticmethod(self._backward)}
-        self._function: Any = type(f"Nativeops_{name}_", (torch.autograd.Function,), methods)
-        methods["forward"] = staticmethod(self._forward_at_level)
-        self._function_at_level: Any = type(f"Nativeops_{name}_", (_SingleLevelFunction,), methods)
+        self._function = self._new_function(torch.autograd.Function, self._dispatch)
+        self._function_unwatched = self._new_function(torch.autograd.Function, self.run_unwatched)
+        self._function_at_level = self._new_function(_SingleLevelFunction, self._dispatch_at_level)
         _LIBRARY.impl(name, partial(self._kernel, True), "CPU")
         _LIBRARY.impl(name, partial(self._kernel, True), "CUDA")
         _LIBRARY.impl(name, partial(self._autograd_kernel, False), "Autograd")
@@ -85,7 +84,7 @@ class Operator:
             is_direct = _autograd_comes_first(values)
             results = self._autograd_kernel(True, *values) if is_direct else self._overload(*values)
         elif is_tracked(values) and not torch.is_inference_mode_enabled():
-            results = self._autograd_kernel(True, *values)
+            results = self._function_unwatched.apply(*self._requesting(values, True))
         else:
             results = self.run_unwatched(values)
         return dict(zip(self.outputs, results))  # noqa: B905 - not traced with `strict`
@@ -152,43 +151,42 @@ class Operator:
         with torch._C._AutoDispatchBelowAutograd():
             return self._overload(*values)  # type: ignore[no-any-return]
 
-    def _below_autograd(self, values: Sequence[Any]) -> tuple[Tensor, ...]:
-        return tuple(self.run_unwatched(values) if is_unwatched(values) else self._dispatch(values))
-
-    def _autograd_kernel(self, is_direct: bool, *values: Any) -> tuple[Tensor, ...]:
-        if forward_ad._current_level >= 0:  # under jvp of grad, the tangents show only here
-            for name, value in zip(self.names, values, strict=True):
-                refuse_tangent(name, value)
-        if not is_tracked(values):
-            return self._below_autograd(values)
-        given = dict(zip(self.names, values, strict=True))
-        if self.gradient:
-            self.request(given, is_direct)
-        if is_direct or not in_transform():
-            return self._function.apply(*given.values())  # type: ignore[no-any-return]
-        with enable_single_level_autograd_function():
-            return self._function_at_level.apply(*given.values())  # type: ignore[no-any-return]
-
-    def _forward_at_level(self, ctx: Any, *values: Any) -> tuple[Tensor, ...]:
-        """Forward for one of torch.func's nested levels, each of which calls the autograd kernel.
+    def _dispatch_at_level(self, values: Sequence[Any]) -> Sequence[Tensor]:
+        """For one of torch.func's nested levels, each of which calls the autograd kernel.
 
         A Function turns differentiation off, which would hide the call from the outer levels.
         """
         with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
-            results = self._below_autograd(values)
-        return self._kept_for_backward(ctx, values, results)
+            return self._dispatch(values)
 
-    def _forward(self, ctx: Any, *values: Any) -> tuple[Tensor, ...]:
-        return self._kept_for_backward(ctx, values, self._below_autograd(values))
+    def _autograd_kernel(self, is_direct: bool, *values: Any) -> Any:
+        if forward_ad._current_level >= 0:  # under jvp of grad, the tangents show only here
+            for name, value in zip(self.names, values, strict=True):
+                refuse_tangent(name, value)
+        if not is_tracked(values):
+            return self._dispatch(values)
+        if is_direct or not in_transform():
+            return self._function.apply(*self._requesting(values, is_direct))
+        with enable_single_level_autograd_function():
+            return self._function_at_level.apply(*self._requesting(values, is_direct))
 
-    def _kept_for_backward(
-        self, ctx: Any, values: tuple[Any, ...], results: tuple[Tensor, ...]
-    ) -> tuple[Tensor, ...]:
-        ctx.set_materialize_grads(False)
+    def _requesting(self, values: Sequence[Any], is_direct: bool) -> Iterable[Any]:
+        given = dict(zip(self.names, values, strict=True))
         if self.gradient:
-            given = dict(zip(self.names, values, strict=True))
-            self.keep(ctx, given, dict(zip(self.outputs, results, strict=True)))
-        return results
+            self.request(given, is_direct)
+        return given.values()
+
+    def _new_function(self, base: type, run: Callable[[Sequence[Any]], Sequence[Tensor]]) -> Any:
+        def forward(ctx: Any, *values: Any) -> tuple[Tensor, ...]:
+            results = tuple(run(values))
+            ctx.set_materialize_grads(False)
+            if self.gradient:
+                given = dict(zip(self.names, values, strict=True))
+                self.keep(ctx, given, dict(zip(self.outputs, results, strict=True)))
+            return results
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(self._backward)}
+        return type(f"Nativeops_{self._name}_", (base,), methods)
 
     def _backward(self, ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         if not self.gradient:

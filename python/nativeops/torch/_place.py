@@ -44,6 +44,12 @@ def advise_huge_pages(tensor: Tensor) -> None:
         _madvise(tensor.data_ptr() + skipped, pages * mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """Whether it is just memory: not a subclass, sparse, or the wrapper of a transform."""
+    is_subclass = type(tensor) not in (Tensor, torch.nn.Parameter)
+    return not (is_subclass or tensor.is_meta) and torch._C._has_storage(tensor)
+
+
 class TorchPlace(Place):
     """One call's device, with PyTorch's thread count or current stream.
 
@@ -111,7 +117,7 @@ class TorchPlace(Place):
         return list(map(Tensor.data_ptr, arrays))
 
     def guard(self, arrays: Sequence[Tensor]) -> Callable[..., bool] | None:
-        if any(type(each) not in (Tensor, torch.nn.Parameter) for each in arrays):
+        if not all(map(is_plain, arrays)):
             return None
         # It compares dtypes, devices, shapes, strides and dispatch keys, such as a lazy negation.
         guards = _GUARDS.TensorGuards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None)

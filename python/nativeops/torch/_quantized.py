@@ -55,7 +55,7 @@ class _Quantized(nn.Module):
         return self._rows
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        super()._apply(fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         self._pack()
         return self
 
@@ -64,11 +64,11 @@ class _Quantized(nn.Module):
         self._pack()
 
     def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = super().__getstate__()
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         return {name: each for name, each in state.items() if name not in ("_rows", "_made_from")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._pack()
 
 
@@ -90,7 +90,7 @@ class QuantizedLSTM(_Quantized, LSTM):
     def _weights(self, layer: int, like: Tensor | None) -> list[Weights]:
         rows = self._rows if layer else self._current_rows()
         both = super()._weights(layer, like)
-        return [Weights(*row[:-1], rows[layer * len(both) + k]) for k, row in enumerate(both)]  # type: ignore[call-arg]
+        return [Weights(*row[:-1], rows[layer * len(both) + k]) for k, row in enumerate(both)]
 
 
 class QuantizedLSTMCell(_Quantized, LSTMCell):

@@ -16,6 +16,7 @@ from torch_helpers import VARIANTS, every_device, needs_gpu, twins
 import nativeops
 import nativeops.torch as nt
 from nativeops._core import calls as call_layer
+from support import unplanned
 
 FSA = nativeops.hmm_fsa([[1, 2], [3, 0]], [2, 1], loop=0.3)
 LENGTHS = torch.tensor([5, 3])
@@ -117,7 +118,8 @@ def test_the_gradient_of_forward_becomes_grad_without_a_copy(name, factor, monke
 
     monkeypatch.setattr(call_layer, "run", spy)
     x = leaf()
-    (factor * LOSSES[name](x)).backward()
+    with unplanned():
+        (factor * LOSSES[name](x)).backward()
     assert written == [x.grad.data_ptr()]
 
 
