@@ -10,6 +10,7 @@ import os
 import threading
 from array import array
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from nativeops._core.context import settings_for
@@ -20,6 +21,9 @@ from nativeops._core.place import CPU, Place
 _MOST_KEYS, _MOST_LAYOUTS_PER_KEY = 512, 8  # in each thread
 _IMMUTABLE = (type(None), int, float, str, tuple, Entry)
 _WORD = 8
+# Outputs that a function may throw away. Its plan does not ask C for them.
+_DISPENSABLE = ("status", "y_final")
+_ABSENT = bytes(ffi.sizeof("nops_tensor"))
 
 # Those of `calls.run`. They are to see every call, so no plan is used while there is one.
 observers: list[Any] = []
@@ -34,13 +38,13 @@ class Made(NamedTuple):
     scratch_bytes: int
 
 
-class _Plan(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class _Plan:
     entry: Entry
     context: Any
     words: "array[int]"  # the structs
     pointers: list[tuple[int, int, int]]  # a word, the array that it points into, and how far
-    allocators: list[Callable[[], Any]]  # of the new arrays
-    returned: int  # how many of those are results
+    allocators: list[Callable[[], Any]]  # of the results
     scratch: tuple[int, int] | None  # its word and size
     link: tuple[int, int] | None  # the word of other_direction, and the second struct's offset
 
@@ -101,7 +105,7 @@ def planned(
     for matches, plan in known:
         if matches(*given):
             return _follow(plan, place, given) if plan else function()
-    guard = place.guard(given)
+    guard = place.guard(given) if len(known) < _MOST_LAYOUTS_PER_KEY else None
     if guard is None:
         return function()
     made = thread.made = []
@@ -113,28 +117,26 @@ def planned(
         plan = _plan(made[0], place, given, results) if len(made) == 1 else None
     except _AliasError:  # such as one zero tensor for h and c. The next call may tell them apart
         return results
-    thread.plans[key] = ((guard, plan), *known)[:_MOST_LAYOUTS_PER_KEY]
+    thread.plans[key] = ((guard, plan), *known)
     return results
 
 
 def _follow(plan: _Plan, place: Place, given: list[Any]) -> list[Any]:
-    entry, context, words, pointers, allocators, returned, scratch, link = plan
-    new = [allocate() for allocate in allocators]
-    addresses, words = place.addresses(given + new), words[:]
-    for word, index, offset in pointers:
+    results = [allocate() for allocate in plan.allocators]
+    addresses, words = place.addresses(given + results), plan.words[:]
+    for word, index, offset in plan.pointers:
         words[word] = addresses[index] + offset
-    if scratch:
-        _owner, words[scratch[0]] = place.scratch(scratch[1])
-    if link:
-        words[link[0]] = words.buffer_info()[0] + link[1]
+    if plan.scratch:
+        _owner, words[plan.scratch[0]] = place.scratch(plan.scratch[1])
+    if plan.link:
+        words[plan.link[0]] = words.buffer_info()[0] + plan.link[1]
     if place.backend == CPU:
-        if status := entry.function(context, ffi.from_buffer(words)):
-            check(status)
+        check(plan.entry.function(plan.context, ffi.from_buffer(words)))
     else:
-        words[entry.struct.offset_of("stream") // _WORD] = place.stream()
+        words[plan.entry.struct.offset_of("stream") // _WORD] = place.stream()
         with place.current():
-            check(entry.function(context, ffi.from_buffer(words)))
-    return new[:returned]
+            check(plan.entry.function(plan.context, ffi.from_buffer(words)))
+    return results
 
 
 class _AliasError(Exception):
@@ -155,36 +157,36 @@ def _span(place: Place, array: Any) -> tuple[int, int, int]:
 
 def _plan(made: Made, place: Place, given: list[Any], results: Sequence[Any]) -> _Plan | None:
     """None unless C was given nothing but views of these arrays, and wrote the results whole."""
-    entry, status = made.entry, made.structs[0][1].get("status")
-    # C is always given a status, which the function need not return.
-    is_spare = status is not None and all(status is not each for each in (*given, *results))
-    new: Sequence[Any] = [*results, status] if is_spare else results
-    arrays = [*given, *new]
+    entry, arrays = made.entry, [*given, *results]
     try:
         spans = [_span(place, each) for each in arrays]
     except KeyError:  # a dtype that C does not take
         return None
     words, pointers, written = array("Q"), [], [0] * len(arrays)
     for args, tensors in made.structs:
+        first, raw = len(words), bytearray(ffi.buffer(args))
         for name, tensor in tensors.items():
             if tensor is None:
                 continue
-            address, low, high = _span(place, tensor)
+            offset, (address, low, high) = entry.struct.offsets[name], _span(place, tensor)
             around = [k for k, span in enumerate(spans) if span[1] <= low < high <= span[2]]
-            if not around:
-                return None
             if len(around) > 1:
                 raise _AliasError
-            word, index = len(words) + entry.struct.offsets[name] // _WORD, around[0]
-            pointers.append((word, index, address - spans[index][0]))
-            written[index] += tensor.nbytes if name in entry.outputs else 0
-        words.frombytes(ffi.buffer(args))
-    allocators = [found for each in new if (found := place.allocator(each))]
-    if len(allocators) < len(new) or written[len(given) :] != [each.nbytes for each in new]:
+            if around:
+                (index,) = around
+                pointers.append((first + offset // _WORD, index, address - spans[index][0]))
+                written[index] += tensor.nbytes if name in entry.outputs else 0
+            elif name in _DISPENSABLE and entry.outputs[name].is_optional:
+                raw[offset : offset + len(_ABSENT)] = _ABSENT
+            else:
+                return None
+        words.frombytes(raw)
+    allocators = [found for each in results if (found := place.allocator(each))]
+    if len(allocators) < len(results) or written[len(given) :] != [r.nbytes for r in results]:
         return None
     scratch = link = None
     if entry.scratch:
         scratch = entry.struct.offsets["scratch"] // _WORD, made.scratch_bytes
     if len(made.structs) > 1:
         link = entry.struct.offset_of("other_direction") // _WORD, entry.struct.struct_size
-    return _Plan(entry, made.context, words, pointers, allocators, len(results), scratch, link)
+    return _Plan(entry, made.context, words, pointers, allocators, scratch, link)

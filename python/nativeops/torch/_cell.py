@@ -32,19 +32,17 @@ class LSTMCell(nn.LSTMCell):
         sizes = positive("input_size", input_size), positive("hidden_size", hidden_size)
         super().__init__(*sizes, flag("bias", bias), device, dtype)
 
-    def _bias(self, like: Tensor) -> Tensor | None:
+    def _bias(self) -> Tensor | None:
         """The sum of the two, of which either may be None."""
         ih, hh = self.bias_ih, self.bias_hh
-        if ih is not None and hh is not None:
-            if ih.dtype is hh.dtype is like.dtype is torch.float32 and ih.is_cpu and like.is_cpu:
-                return ih + hh  # the usual case, for which the checks would be a tenth of the call
-            return floats("bias_ih", ih, 1, like) + floats("bias_hh", hh, 1, like)
-        if ih is not None:
-            return floats("bias_ih", ih, 1, like)
-        return None if hh is None else floats("bias_hh", hh, 1, like)
+        if ih is not None and hh is not None and ih.dtype is hh.dtype is torch.float32:
+            return ih + hh  # the usual case, for which the checks would slow a small call
+        named = ("bias_ih", ih), ("bias_hh", hh)
+        present = [floats(name, bias, 1) for name, bias in named if bias is not None]
+        return sum(present[1:], present[0]) if present else None
 
     def _packed_buffer(self) -> Tensor | None:
-        return None  # for one frame the kernels read the weights where they lie
+        return None  # for a few rows the kernels read the weights where they lie
 
     def _step(
         self,
@@ -54,8 +52,9 @@ class LSTMCell(nn.LSTMCell):
         b: Tensor | None,
         packed: Tensor | None,
         *hx: Tensor,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """h, c, and the y that C writes too."""
+        gives_y: bool = False,
+    ) -> State:
+        """On one frame y is h, and spares a plan an output. But backward needs y left as it is."""
         shape = input.shape
         if len(shape) not in (1, 2) or shape[-1] != self.input_size:
             raise ValueError(
@@ -73,7 +72,8 @@ class LSTMCell(nn.LSTMCell):
         weights = [Weights(w.t(), w_in.t(), b, None, packed)]
         outputs = run_layer(weights, input=x, y0=y0, c0=c0, variant=self.variant, **PYTORCHS_WAY)
         y, h, c = in_dtype_of(input, outputs)
-        return (h[0], c[0], y) if len(shape) == 2 else (h[0, 0], c[0, 0], y)
+        h = y if gives_y else h
+        return (h[0], c[0]) if len(shape) == 2 else (h[0, 0], c[0, 0])
 
     def forward(self, input: Tensor, hx: State | None = None) -> State:
         """Returns `(h_1, c_1)`, as torch.nn.LSTMCell does."""
@@ -83,20 +83,11 @@ class LSTMCell(nn.LSTMCell):
             raise TypeError(f"input must be a tensor, got {type(input).__name__}")
         if needs_pytorch(self, input):
             return super().forward(input, hx)
-        arrays: Any = (
-            input,
-            self.weight_ih,
-            self.weight_hh,
-            self._bias(input),
-            self._packed_buffer(),
-        )
+        arrays: Any = input, self.weight_ih, self.weight_hh, self._bias(), self._packed_buffer()
         if hx is not None:
             arrays += pair(hx)
-        if is_unwatched(arrays) and not is_tracked(arrays):
-            options = "LSTMCell", self.input_size, self.hidden_size
-            h, c, _ = planned(
-                partial(self._step, *arrays), TorchPlace(input.device), arrays, options
-            )
-        else:
-            h, c, _ = self._step(*arrays)
+        if not is_unwatched(arrays) or is_tracked(arrays):
+            return self._step(*arrays)
+        step, place = partial(self._step, *arrays, gives_y=True), TorchPlace(input.device)
+        h, c = planned(step, place, arrays, ("LSTMCell", self.input_size, self.hidden_size))
         return h, c

@@ -104,7 +104,7 @@ class QuantizedLSTMCell(_Quantized, LSTMCell):
 
     def _plain_rows(self) -> list[Weights]:
         w_in, w = floats("weight_ih", self.weight_ih, 2), floats("weight_hh", self.weight_hh, 2)
-        return [Weights(w.t(), w_in.t(), self._bias(w))]
+        return [Weights(w.t(), w_in.t(), self._bias())]
 
     def _packed_buffer(self) -> Tensor:
         return self._current_rows()[0]

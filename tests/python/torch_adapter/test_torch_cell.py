@@ -44,6 +44,13 @@ def test_runs_in_our_kernels_compiled_and_in_half_precision():
     assert [each.dtype for each in cell.bfloat16()(x.bfloat16())] == [torch.bfloat16] * 2
 
 
+def test_the_state_may_be_changed_in_place():
+    cell = nt.LSTMCell(3, 4)
+    h, c = cell(torch.randn(2, 3))
+    (h.zero_() + c.zero_()).sum().backward()
+    assert not cell.weight_ih.grad.any()
+
+
 def test_bad_input_is_named():
     cell, x, state = nt.LSTMCell(3, 4), torch.zeros(2, 3), torch.zeros(2, 4)
     for arguments, message in [
