@@ -171,7 +171,8 @@ def test_whoever_watches_sees_the_operator(warm, tmp_path):
     with torch.autograd.profiler.profile() as profile:
         ours(x, (h, c))
     assert "nativeops::lstm" in [event.name for event in profile.function_events]
-    assert "nativeops::lstm" in str(torch.jit.trace(ours, (x, (h, c))).graph)
+    if hasattr(torch.jit, "trace"):
+        assert "nativeops::lstm" in str(torch.jit.trace(ours, (x, (h, c))).graph)
     with nativeops.record(tmp_path) as recording:
         ours(x, (h, c))
     assert recording.calls == 1

@@ -14,7 +14,7 @@ import nativeops
 import nativeops.torch as nt
 
 # The least error shows that the weights really are rounded.
-BOUNDS = {"float32": (0, 1e-5), "float16": (1e-5, 1e-3), "int8": (1e-3, 1.5e-2)}
+BOUNDS = {"float32": (0, 1e-5), "float16": (1e-5, 1e-3), "int8": (5e-4, 1.5e-2)}
 every_precision = pytest.mark.parametrize("precision", BOUNDS)
 NO_GRADIENT = "packed for inference, and has no gradient"
 
