@@ -249,3 +249,12 @@ def test_a_smaller_precision_refuses_training(rng, precision):
     assert packed.__getstate__()["version"] == 2  # release 1.0 would take it for float32
     with pytest.raises(ValueError, match="precision must be one of 'float32', 'float16', 'int8'"):
         nativeops.pack_lstm_weights(w, precision=precision.upper())
+
+
+def test_int8_keeps_the_range_of_a_narrow_input(rng):
+    scales = np.float32(10.0 ** np.linspace(-2, 2, 8))  # as the powers of a spectrum have
+    x, w_in = normal(rng, 20, 2, 8) * scales, normal(rng, 8, 64, scale=0.3) / scales[:, None]
+    w = normal(rng, 16, 64, scale=0.15)
+    packed = nativeops.pack_lstm_weights(w, w_in=w_in, precision="int8")
+    y, exact = nativeops.lstm2(x, packed, training=False).y, nativeops.lstm2(x, w, w_in=w_in).y
+    assert np.linalg.norm(y - exact) <= 1.5e-2 * np.linalg.norm(exact)

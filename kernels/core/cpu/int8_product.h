@@ -15,8 +15,8 @@ class LeftRows {
     return std::min(kBatchRows, kMostInt8Depth / pitch_for(depth));
   }
 
-  LeftRows(const float* const* each, int64_t row_count, int64_t row_depth, Precision precision)
-      : rows(each), count(row_count), depth(row_depth) {
+  LeftRows(const float* const* each, int64_t row_count, int64_t row_depth, Precision held)
+      : rows(each), count(row_count), depth(row_depth), precision(held) {
     if (precision == Precision::kInt8) quantise();
   }
 
@@ -29,6 +29,7 @@ class LeftRows {
   const float* const* const rows;
   const int64_t count;
   const int64_t depth;
+  const Precision precision;  // of the weights that they multiply
 
  private:
   static int64_t pitch_for(int64_t depth) { return round_up(depth, 16); }

@@ -150,7 +150,7 @@ class LstmThread {
       }
       return;
     }
-    const Precision precision = work.panels.precision;
+    const Precision precision = rows.precision;
     const float* panel = panels + vector * stored_depth(rows.depth, precision) * kPanelColumns;
     rows.multiply({panel, rows.depth, kPanelVectors, precision}, c, column);
   }
@@ -174,7 +174,7 @@ class LstmThread {
       x[r] = p.input_width == 0 ? work.zeros : p.x.row(row.frame, row.sequence);
       out[r] = window_gates(0, row.position);
     }
-    const LeftRows rows(x, batch.count, p.input_width, work.panels.precision);
+    const LeftRows rows(x, batch.count, p.input_width, work.panels.w_in_precision);
     for (int64_t v = vectors.begin; v < vectors.end; ++v) {
       multiply_gates(rows, p.w_in, work.panels.w_in, v, out,
                      window_gates(v, 0) - work.window_gates);

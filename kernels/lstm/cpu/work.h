@@ -28,6 +28,7 @@ struct LstmPanels {
   float* b = nullptr;                         // [vectors][4 N]
   float* w_proj = nullptr;                    // (H, P), as ColumnPanels
   Precision precision = Precision::kFloat32;  // of the matrices. Only packed weights have another
+  Precision w_in_precision = Precision::kFloat32;
 };
 
 // Rows are numbered by visit, then by sequence.

@@ -53,18 +53,21 @@ Header header_for(const LstmWeights& weights, Precision precision, int64_t lanes
 
 LstmPanels take_panels(Arena& arena, const PanelShape& shape) {
   const int64_t columns = 4 * round_up(shape.cells, kMaxLanes);
-  const auto take = [&](int64_t depth, int64_t width) {
-    return arena.take<float>(stored_depth(depth, shape.precision), width);
+  const auto take = [&](int64_t depth, int64_t width, Precision precision) {
+    return arena.take<float>(stored_depth(depth, precision), width);
   };
   LstmPanels panels = {.precision = shape.precision};
-  if (shape.has_gate_panels) panels.w = take(shape.output_width, columns);
+  if (shape.has_gate_panels) panels.w = take(shape.output_width, columns, shape.precision);
   if (shape.has_w_in) {
-    if (shape.has_gate_panels) panels.w_in = take(shape.input_width, columns);
+    panels.w_in_precision = w_in_precision(shape.precision, shape.input_width, shape.output_width);
+    if (shape.has_gate_panels) {
+      panels.w_in = take(shape.input_width, columns, panels.w_in_precision);
+    }
     panels.b = arena.take<float>(columns);
   }
   if (shape.has_w_proj) {
     const int64_t grain = (shape.precision == Precision::kFloat32 ? 1 : 4) * kMaxLanes;
-    panels.w_proj = take(shape.cells, round_up(shape.output_width, grain));
+    panels.w_proj = take(shape.cells, round_up(shape.output_width, grain), shape.precision);
   }
   return panels;
 }
