@@ -73,7 +73,9 @@ class LSTMCell(nn.LSTMCell):
         outputs = run_layer(weights, input=x, y0=y0, c0=c0, variant=self.variant, **PYTORCHS_WAY)
         y, h, c = in_dtype_of(input, outputs)
         h = y if gives_y else h
-        return (h[0], c[0]) if len(shape) == 2 else (h[0, 0], c[0, 0])
+        h, c = (h[0], c[0]) if len(shape) == 2 else (h[0, 0], c[0, 0])
+        # A view would refuse detach_(), and changes in place.
+        return (h.detach(), c.detach()) if gives_y else (h.clone(), c.clone())
 
     def forward(self, input: Tensor, hx: State | None = None) -> State:
         """Returns `(h_1, c_1)`, as torch.nn.LSTMCell does."""

@@ -113,7 +113,9 @@ def ctc_losses(
     scores = (-scores if kind == "cost" else scores).masked_fill(~real, 0)
     # PyTorch's gradient is right only behind a log-softmax, which the loss then has to undo.
     log_probs, rest = scores.log_softmax(-1), (targets, lengths, counts, blank, "none")
-    loss = functional.ctc_loss(log_probs, *rest, zero_infinity=True)
+    # At -inf it is NaN, so there a cost stands in that any path avoids if it can.
+    finite = log_probs.masked_fill(log_probs == -math.inf, -1e9)
+    loss = functional.ctc_loss(finite, *rest, zero_infinity=True)
     if kind != "logits":
         loss = loss - (scores.logsumexp(-1, keepdim=True) * real).sum((0, 2))
     return loss.masked_fill(functional.ctc_loss(log_probs.detach(), *rest) == math.inf, math.inf)

@@ -63,3 +63,14 @@ def test_bad_input_is_named():
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             cell(*arguments)
+
+
+def test_the_state_may_be_changed_in_place():
+    cell, x = nt.LSTMCell(3, 4), torch.randn(2, 3)
+    h, _ = cell(x)
+    assert not h.detach_().requires_grad
+    for _ in range(4):  # before a plan, and by one
+        with torch.no_grad():
+            h, _ = cell(x)
+        h += cell.bias_ih[:4]
+        assert h.requires_grad

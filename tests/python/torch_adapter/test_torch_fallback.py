@@ -109,6 +109,16 @@ def test_ctc_in_float64_refuses_a_bad_target(label):
         nt.CTCLoss()(scores, [[1, 9], [label, 2]], [5, 5], [1, 2])
 
 
+def test_ctc_in_float64_with_a_label_that_is_ruled_out():
+    narrow, wide = twins("cpu", 6, 2, 4)
+    ruled_out = torch.tensor([0, 0, 0, -torch.inf])
+    ctc, labels = nt.CTCLoss(0, "none", kind="logits"), ([[1, 2], [3, 1]], [6, 5], [2, 2])
+    actual, expected = ctc(narrow + ruled_out, *labels), ctc(wide + ruled_out, *labels)
+    assert actual[1] == expected[1] == torch.inf
+    backward_both([actual], [expected])
+    assert_near(narrow.grad, wide.grad)
+
+
 def test_another_device_goes_to_pytorch():
     with FakeTensorMode(), torch.device("lazy"):
         cell, x = nt.LSTMCell(3, 4), torch.empty(2, 3)
