@@ -65,7 +65,7 @@ def test_bad_input_is_named():
             cell(*arguments)
 
 
-def test_the_state_may_be_changed_in_place():
+def test_the_state_is_no_view():
     cell, x = nt.LSTMCell(3, 4), torch.randn(2, 3)
     h, _ = cell(x)
     assert not h.detach_().requires_grad
