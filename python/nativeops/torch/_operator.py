@@ -217,7 +217,7 @@ def is_unwatched(values: Sequence[Any]) -> bool:
 
 def is_tracked(values: Sequence[Any]) -> bool:
     """Whether autograd has to record a call."""
-    return torch.is_grad_enabled() and torch._C._any_requires_grad(*values)
+    return torch.is_grad_enabled() and any(getattr(v, "requires_grad", False) for v in values)
 
 
 def _autograd_comes_first(values: list[Any]) -> bool:
