@@ -17,7 +17,10 @@ import torch
 def export(state: dict[str, torch.Tensor], path: Path) -> None:
     """The weights stay float32: packed ones suit only one CPU and one version of the library."""
     if "weight_ih_l0" not in state or "weight_ih_l0_reverse" in state or "weight_hr_l0" in state:
-        raise ValueError("expected the state_dict of an LSTM with one direction and no projection")
+        raise ValueError(
+            "expected the state_dict of the LSTM alone, such as model.lstm.state_dict(), with one "
+            "direction and no projection"
+        )
     layers = sum(name.startswith("weight_ih_l") for name in state)
     gates, inputs = state["weight_ih_l0"].shape
     with path.open("wb") as file:

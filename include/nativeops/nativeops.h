@@ -259,7 +259,8 @@ NOPS_API nops_status nops_lstm_backward_sizes(const nops_context* context,
                                               const nops_lstm_args* args, nops_sizes* sizes);
 NOPS_API nops_status nops_lstm_backward(nops_context* context, const nops_lstm_args* args);
 
-/* How packed weights are held. The smaller two serve inference only. */
+/* How packed weights are held. The smaller two serve inference only. Where I is at most P/2,
+ * int8 holds w_in as float16. */
 enum {
   NOPS_PRECISION_FLOAT32 = 0,
   NOPS_PRECISION_FLOAT16 = 1, /* rounded; the arithmetic is float32 */

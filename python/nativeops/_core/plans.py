@@ -105,7 +105,8 @@ def planned(
     for matches, plan in known:
         if matches(*given):
             return _follow(plan, place, given) if plan else function()
-    guard = place.guard(given) if len(known) < _MOST_LAYOUTS_PER_KEY else None
+    are_distinct = len(set(map(id, given))) == len(given)
+    guard = place.guard(given) if are_distinct and len(known) < _MOST_LAYOUTS_PER_KEY else None
     if guard is None:
         return function()
     made = thread.made = []
@@ -115,7 +116,7 @@ def planned(
         thread.made = None
     try:
         plan = _plan(made[0], place, given, results) if len(made) == 1 else None
-    except _AliasError:  # such as one zero tensor for h and c. The next call may tell them apart
+    except _AliasError:  # such as overlapping views. The next call may tell them apart
         return results
     thread.plans[key] = ((guard, plan), *known)
     return results

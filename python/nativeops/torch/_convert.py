@@ -1,6 +1,7 @@
 """Changes a model's modules from PyTorch's classes to ours and back, or quantises them."""
 
 import copy
+import warnings
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -102,6 +103,8 @@ def quantize(model: Model, precision: str = "int8") -> Model:
                 )
         if "_flat_weights" in vars(module):  # which may hold computed weights that deepcopy refuses
             memo[id(module._flat_weights)] = [None] * len(module._flat_weights)
+    if not _find(model, _QUANTIZED):
+        warnings.warn("model has no LSTM or LSTMCell, subclasses aside, to quantise", stacklevel=2)
     with torch.inference_mode(False), torch.no_grad():
         twin = copy.deepcopy(model, memo).eval()
         for module in _find(twin, _QUANTIZED).values():

@@ -1,6 +1,7 @@
 """The modules of `quantize`, which run on weights that are packed in a smaller precision."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from nativeops.torch._cell import LSTMCell
 from nativeops.torch._lstm import Weights, packed_buffer
 from nativeops.torch._lstm_operator import no_gradient
 from nativeops.torch._module import LSTM
+from nativeops.torch._operator import is_unwatched
 from nativeops.torch._tensors import floats
 
 
@@ -43,18 +45,28 @@ class _Quantized(nn.Module):
         # The next call packs again: some loaders fill in the values of tensors afterwards.
         self._made_from = [], []
 
+    def _pack_from(self, weights: list[Tensor]) -> None:
+        self._pack()
+        self._made_from = list(map(_state_of, weights)), [each.detach() for each in weights]
+
     def _current_rows(self) -> list[Tensor]:
         if torch.compiler.is_compiling():
             return self._rows
         weights = [w for name in self._weight_names() if (w := getattr(self, name)) is not None]
         if not all(map(torch._C._has_storage, weights)):  # torch.func is transforming them
             raise no_gradient(self.variant)
-        if (states := list(map(_state_of, weights))) != self._made_from[0]:
-            self._pack()
-            self._made_from = states, [each.detach() for each in weights]
+        if list(map(_state_of, weights)) != self._made_from[0]:
+            if is_unwatched(weights):
+                self._pack_from(weights)
+            else:  # a tracer would record the empty buffer. It sees only its own thread
+                with ThreadPoolExecutor(1) as elsewhere:
+                    elsewhere.submit(self._pack_from, weights).result()
         return self._rows
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        # A dtype or device that cannot be packed is refused before anything has changed.
+        trial = floats("a weight", fn(torch.zeros(1, 4, dtype=torch.float32, device="cpu")), 2)
+        packed_buffer(Weights(trial, None, None), "ifgo", self.variant)
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         self._pack()
         return self

@@ -101,7 +101,7 @@ LstmPanels packed_panels(const KernelTable& kernels, const LstmParams& params) {
   if (params.training && header->precision != Precision::kFloat32) {
     fail(NOPS_ERROR_VALUE, "packed holds ",
          header->precision == Precision::kInt8 ? "int8" : "float16",
-         " weights, which serve inference only, but training is set");
+         " weights, which serve inference only, but training is set; set it to false");
   }
   if (header->candidate_block != params.gates.g) {
     fail(NOPS_ERROR_VALUE, "packed was made for the other gate_order");

@@ -7,6 +7,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils import parametrizations, prune
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
@@ -176,3 +177,23 @@ def test_packed_weights_for_the_function(x, precision):
     assert torch.equal(nt.lstm2(x, pickle.loads(pickle.dumps(packed)))[0], y)
     with pytest.raises(RuntimeError, match=NO_GRADIENT):
         y.sum().backward()
+
+
+def test_a_fresh_copy_can_be_traced():
+    lstm, x = nn.LSTM(3, 4), torch.randn(5, 2, 3)
+    small = nt.quantize(lstm)
+    with torch.no_grad():
+        graph = make_fx(lambda x: small(x)[0])(x)
+        assert torch.equal(graph(x), small(x)[0])
+
+
+def test_a_refused_conversion_changes_nothing():
+    small = nt.quantize(nn.LSTM(3, 4))
+    with pytest.raises(TypeError, match="float64"):
+        small.double()
+    assert small.weight_hh_l0.dtype is torch.float32
+
+
+def test_a_model_without_an_lstm_gets_a_warning():
+    with pytest.warns(UserWarning, match="no LSTM"):
+        nt.quantize(nn.Linear(2, 2))
