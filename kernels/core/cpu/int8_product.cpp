@@ -53,6 +53,7 @@ HWY_INLINE IntVec add_products(IntVec sum, IntVec a, IntVec w) {
   for (int shift = 0; shift < 32; shift += 8) {
     sum.raw += static_cast<int8_t>(a.raw >> shift) * static_cast<int8_t>(w.raw >> shift);
   }
+  asm("" : "+r"(sum.raw));  // GCC 16.2 gets wrong sums where it vectorises the loop around this
   return sum;
 #else
   if (HasDot) {
