@@ -4,13 +4,20 @@
 //   c[r][j] = s[r] scale[j] (the sum over k of q[r][k] weights[k][j])
 //
 // The sum is exact, so it is the same on every path, with or without dot-product instructions.
-// A lane holds one column, and takes four values of k at a time.
+// A lane holds one column, and takes four values of k at a time: a *quad*.
+//
+// AVX2 multiplies unsigned by signed bytes, and adds each pair of products in 16 bits. Its weights
+// have 128 added, and its sums start without that. A pair could still saturate if its two values of
+// q add up to more than 128 in magnitude. Few do, and their quads are *split*: the first and third
+// values stay in the row, and the other two are multiplied afterwards.
 #include "kernels/core/cpu/int8_product.h"
 
-#include <array>
+#include <bit>
+#include <span>
 #include <utility>
 
 #include "kernels/core/cpu/dot_products.h"
+#include "kernels/core/cpu/team.h"
 
 #if defined(__aarch64__)
 // Each vector register's number: older assemblers take sdot only in a build for CPUs that have it.
@@ -46,9 +53,11 @@ HWY_INLINE IntVec add_products(IntVec sum, IntVec a, IntVec w) {
   const __m512i pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(a.raw), signed_w);
   return sum + IntVec{_mm512_madd_epi16(pairs, _mm512_set1_epi16(1))};
 #elif HWY_TARGET == HWY_AVX2
-  const __m256i pairs =
-      _mm256_maddubs_epi16(_mm256_abs_epi8(a.raw), _mm256_sign_epi8(w.raw, a.raw));
-  return sum + IntVec{_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))};
+  const __m256i products =
+      _mm256_madd_epi16(_mm256_maddubs_epi16(w.raw, a.raw), _mm256_set1_epi16(1));
+  // In place: GCC would copy the sums from register to register, and run out of them.
+  asm("vpaddd %1, %0, %0" : "+x"(sum.raw) : "x"(products));
+  return sum;
 #elif HWY_TARGET == HWY_SCALAR
   for (int shift = 0; shift < 32; shift += 8) {
     sum.raw += static_cast<int8_t>(a.raw >> shift) * static_cast<int8_t>(w.raw >> shift);
@@ -74,11 +83,12 @@ HWY_INLINE IntVec add_products(IntVec sum, IntVec a, IntVec w) {
 struct QuantisedRows {
   const uint8_t* bytes;
   int64_t pitch;
-  const float* scales;
+  const QuantisedRow* rows;
 };
 
 template <bool HasDot, int Rows>
-void multiply_tile(QuantisedRows a, const Panel& panel, float* const* c, int64_t column) {
+HWY_INLINE void multiply_tile(QuantisedRows a, const Panel& panel, float* const* c,
+                              int64_t column) {
   const int64_t quads = ceil_div(panel.depth, 4);
   const float* scales = panel.weights + quads * kPanelColumns;
   const auto integers = [](const float* at) NOPS_LAMBDA { return hn::BitCast(Ints(), load(at)); };
@@ -88,7 +98,8 @@ void multiply_tile(QuantisedRows a, const Panel& panel, float* const* c, int64_t
     const IntVec first =
         HasDot && kDotIsUnsigned ? integers(scales + kPanelColumns + j * kLanes) : hn::Zero(Ints());
 #pragma GCC unroll 6
-    for (int r = 0; r < Rows; ++r) sum[r][j] = first;
+    for (int r = 0; r < Rows; ++r)
+      sum[r][j] = kHasUnsignedWeights ? hn::Set(Ints(), a.rows[r].first_sum) : first;
   }
   const float* weights = panel.weights;
   for (int64_t quad = 0; quad < quads; ++quad, weights += kPanelColumns) {
@@ -105,29 +116,65 @@ void multiply_tile(QuantisedRows a, const Panel& panel, float* const* c, int64_t
   }
 #pragma GCC unroll 6
   for (int r = 0; r < Rows; ++r) {
+    const QuantisedRow row = a.rows[r];
+    if constexpr (kHasUnsignedWeights) {
+      for (const SplitQuad split : std::span(row.splits_begin, row.splits_end)) {
+        const uint32_t four = uint32_t{split.second} << 8 | uint32_t{split.fourth} << 24;
+        const IntVec left = hn::Set(Ints(), static_cast<int32_t>(four));
+        weights = panel.weights + split.quad * kPanelColumns;
+#pragma GCC unroll 4
+        for (int j = 0; j < kPanelVectors; ++j) {
+          sum[r][j] = add_products<HasDot>(sum[r][j], left, integers(weights + j * kLanes));
+        }
+      }
+    }
 #pragma GCC unroll 4
     for (int j = 0; j < kPanelVectors; ++j) {
       const Vec scaled = hn::ConvertTo(Floats(), sum[r][j]) * load(scales + j * kLanes);
-      store(scaled * splat(a.scales[r]), c[r] + column + j * kLanes);
+      store(scaled * splat(row.scale), c[r] + column + j * kLanes);
     }
   }
 }
 
-// In tiles of nearly equal height, whose sums stay in registers.
-template <bool HasDot>
-void multiply_tiles(QuantisedRows a, int64_t rows, const Panel& panel, float* const* c,
+// In tiles of nearly equal height, whose sums stay in registers: first those of Rows, then the
+// rest.
+template <bool HasDot, int Rows = HasDot    ? 6
+                                  : kIsWide ? 4
+                                            : 2>
+void multiply_tiles(const QuantisedRows& a, Range rows, const Panel& panel, float* const* c,
                     int64_t column) {
-  constexpr int kMostRows = HasDot ? 6 : kIsWide ? 4 : 2;
-  static constexpr auto kTiles = []<int... I>(std::integer_sequence<int, I...> /*all*/) {
-    return std::array{&multiply_tile<HasDot, I + 1>...};
+  const int64_t tall_tiles = rows.size() - ceil_div(rows.size(), Rows) * (Rows - 1);
+  for (int64_t tile = 0; tile < tall_tiles; ++tile, rows.begin += Rows) {
+    multiply_tile<HasDot, Rows>({a.bytes + rows.begin * a.pitch, a.pitch, a.rows + rows.begin},
+                                panel, c + rows.begin, column);
   }
-  (std::make_integer_sequence<int, kMostRows>());
-  for (int64_t tiles = ceil_div(rows, kMostRows), row = 0; tiles > 0; --tiles) {
-    const int64_t height = tiles == 1 ? rows - row : (rows - row) / tiles;
-    kTiles[height - 1]({a.bytes + row * a.pitch, a.pitch, a.scales + row}, panel, c + row, column);
-    row += height;
+  if constexpr (Rows > 1) {
+    if (rows.size() > 0) multiply_tiles<HasDot, Rows - 1>(a, rows, panel, c, column);
   }
 }
+
+#if HWY_TARGET == HWY_AVX2
+// Lists a row's split quads from `splits` on, and takes their second and fourth values out of it.
+void split_quads(uint8_t* bytes, int64_t pitch, SplitQuad* splits, QuantisedRow& row) {
+  row.splits_begin = splits;
+  IntVec sum = hn::Zero(Ints());
+  for (int64_t k = 0; k < pitch; k += 4 * kLanes) {
+    const __m256i values = _mm256_load_si256(reinterpret_cast<const __m256i*>(bytes + k));
+    const __m256i pairs = _mm256_maddubs_epi16(_mm256_set1_epi8(1), values);
+    sum += IntVec{_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))};
+    const IntVec too_large{_mm256_cmpgt_epi16(_mm256_abs_epi16(pairs), _mm256_set1_epi16(128))};
+    uint8_t lanes = 0;
+    hn::StoreMaskBits(Ints(), too_large != hn::Zero(Ints()), &lanes);
+    for (; lanes != 0; lanes &= lanes - 1) {
+      const int64_t quad = k / 4 + std::countr_zero(lanes);
+      *splits++ = {static_cast<uint16_t>(quad), std::exchange(bytes[4 * quad + 1], 0),
+                   std::exchange(bytes[4 * quad + 3], 0)};
+    }
+  }
+  row.splits_end = splits;
+  row.first_sum = -128 * hn::GetLane(hn::SumOfLanes(Ints(), sum));
+}
+#endif
 
 bool uses_dot() { return kIsWide && has_dot_products(); }
 
@@ -137,6 +184,7 @@ void LeftRows::quantise() {
   // Adding it rounds to an integer, which the low byte then holds.
   const Vec rounding = splat(0x1.8p23F + (kDotIsUnsigned && uses_dot() ? 128 : 0));
   const hn::Rebind<uint8_t, Floats> narrow;
+  const int64_t pitch = pitch_for(depth);
   for (int64_t r = 0; r < count; ++r) {
     Vec largest = splat(0x1p-100F);  // so that its reciprocal is finite
     Vec poison = splat(0);           // NaN if a value is not finite
@@ -145,22 +193,27 @@ void LeftRows::quantise() {
       largest = hn::Max(largest, hn::Abs(values));
       poison = hn::MulAdd(values, splat(0), poison);
     }
-    scales_[r] = max_of_lanes(largest) / 127 + sum_of_lanes(poison);
+    quantised_[r].scale = max_of_lanes(largest) / 127 + sum_of_lanes(poison);
   }
   for (int64_t r = 0; r < count; ++r) {
-    const Vec factor = splat(1 / scales_[r]);
-    for (int64_t k = 0; k < round_up(depth, 4); k += kLanes) {
+    const Vec factor = splat(1 / quantised_[r].scale);
+    for (int64_t k = 0; k < pitch; k += kLanes) {
       const Vec rounded = load_first(rows[r] + k, depth - k) * factor + rounding;
       const IntVec low = hn::And(hn::BitCast(Ints(), rounded), hn::Set(Ints(), 0xff));
-      hn::StoreU(hn::DemoteTo(narrow, low), narrow, bytes_ + r * pitch_for(depth) + k);
+      hn::StoreU(hn::DemoteTo(narrow, low), narrow, bytes_ + r * pitch + k);
     }
   }
+#if HWY_TARGET == HWY_AVX2
+  for (int64_t r = 0; r < count; ++r) {
+    split_quads(bytes_ + r * pitch, pitch, splits_ + r * pitch / 4, quantised_[r]);
+  }
+#endif
 }
 
 void LeftRows::multiply_int8(const Panel& panel, float* const* c, int64_t column) const {
-  const QuantisedRows a = {bytes_, pitch_for(depth), scales_};
-  if (uses_dot()) return multiply_tiles<kIsWide>(a, count, panel, c, column);
-  multiply_tiles<false>(a, count, panel, c, column);
+  const QuantisedRows a = {bytes_, pitch_for(depth), quantised_};
+  if (uses_dot()) return multiply_tiles<kIsWide>(a, {0, count}, panel, c, column);
+  multiply_tiles<false>(a, {0, count}, panel, c, column);
 }
 
 }  // namespace nops::cpu::NOPS_SIMD

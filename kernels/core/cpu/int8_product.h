@@ -7,6 +7,21 @@
 HWY_BEFORE_NAMESPACE();
 namespace nops::cpu::NOPS_SIMD {
 
+// The second and fourth of a row's four values at k = 4 quad, where they are multiplied apart.
+struct SplitQuad {
+  uint16_t quad;
+  uint8_t second;
+  uint8_t fourth;
+};
+
+// What a row has besides its bytes.
+struct QuantisedRow {
+  float scale;
+  int32_t first_sum;  // this and the splits serve only unsigned weights
+  const SplitQuad* splits_begin;
+  const SplitQuad* splits_end;
+};
+
 class LeftRows {
  public:
   // The most rows that it takes.
@@ -32,11 +47,12 @@ class LeftRows {
   const Precision precision;  // of the weights that they multiply
 
  private:
-  static int64_t pitch_for(int64_t depth) { return round_up(depth, 16); }
+  static int64_t pitch_for(int64_t depth) { return round_up(depth, kHasUnsignedWeights ? 32 : 16); }
   void quantise();
   void multiply_int8(const Panel& panel, float* const* c, int64_t column) const;
 
-  float scales_[kBatchRows];
+  QuantisedRow quantised_[kBatchRows];
+  SplitQuad splits_[kHasUnsignedWeights ? kMostInt8Depth / 4 : 1];
   HWY_ALIGN uint8_t bytes_[kMostInt8Depth];
 };
 

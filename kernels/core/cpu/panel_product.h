@@ -14,6 +14,9 @@ inline constexpr int64_t kPanelColumns = kPanelVectors * kLanes;
 // Enough rows to repay fetching a panel; few enough that they stay in the L2 cache meanwhile.
 inline constexpr int64_t kBatchRows = 96;
 
+// Whether int8 weights are stored with 128 added. See int8_product.cpp.
+inline constexpr bool kHasUnsignedWeights = HWY_TARGET == HWY_AVX2;
+
 struct Panel {
   const float* weights;  // [depth][vectors N], or as precision.h says
   int64_t depth;

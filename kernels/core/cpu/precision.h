@@ -3,7 +3,8 @@
 //   float32   [depth][columns] floats
 //   float16   [depth][columns] halves
 //   int8      [depth / 4][columns][4] bytes in -127..127, padded with zeros; then each column's
-//             scale as a float; then -128 times its sum as an int32
+//             scale as a float; then -128 times its sum as an int32. A SIMD path with
+//             unsigned weights has 128 added to each real byte
 #pragma once
 
 #include "kernels/core/views.h"

@@ -10,7 +10,7 @@ namespace {
 
 // One column of a panel that has `width` columns, as kernels/core/cpu/precision.h lays it out.
 void pack_column(Vector<const float> from, int64_t depth, Precision precision, float* panel,
-                 int64_t column, int64_t width) {
+                 int64_t column, int64_t width, bool is_unsigned) {
   auto* bytes = reinterpret_cast<char*>(panel);
   if (precision == Precision::kFloat16) {
     for (int64_t k = 0; k < depth; ++k) {
@@ -26,7 +26,8 @@ void pack_column(Vector<const float> from, int64_t depth, Precision precision, f
   int32_t sum = 0;
   for (int64_t k = 0; k < depth && largest > 0; ++k) {
     const auto level = static_cast<int8_t>(std::lround(127 / largest * from[k]));
-    std::memcpy(bytes + 4 * (k / 4 * width + column) + k % 4, &level, sizeof(level));
+    bytes[4 * (k / 4 * width + column) + k % 4] =
+        static_cast<char>(level + (is_unsigned ? 128 : 0));
     sum -= 128 * level;
   }
   float* scales = panel + ceil_div(depth, 4) * width;
@@ -57,14 +58,16 @@ void check_range(const LstmWeights& weights, Precision precision) {
   check("w_proj", weights.w_proj, weights.cells, weights.output_width, precision);
 }
 
-void pack_narrow(const LstmWeights& weights, const LstmPanels& panels, int64_t lanes) {
+void pack_narrow(const LstmWeights& weights, const LstmPanels& panels, const KernelTable& kernels) {
+  const int64_t lanes = kernels.lanes;
   const int64_t width = 4 * lanes;
   // `place` counts the columns of all panels.
   const auto pack = [&](Matrix<const float> from, int64_t depth, int64_t column, float* to,
                         int64_t place, Precision precision) {
     if (!from.present || depth == 0) return;
     float* panel = to + place / width * width * stored_depth(depth, precision);
-    pack_column({&from(0, column), from.row_stride}, depth, precision, panel, place % width, width);
+    pack_column({&from(0, column), from.row_stride}, depth, precision, panel, place % width, width,
+                kernels.has_unsigned_weights);
   };
   const int32_t blocks[] = {weights.gates.g, weights.gates.i, weights.gates.f, weights.gates.o};
   for (int64_t gate = 0; gate < 4; ++gate) {

@@ -1,7 +1,7 @@
 // Packs LSTM weights as float16 or int8, into the panels of kernels/lstm/cpu/work.h.
 #pragma once
 
-#include "kernels/lstm/cpu/work.h"
+#include "kernels/core/cpu/kernel_table.h"
 
 namespace nops::cpu {
 
@@ -15,7 +15,7 @@ inline Precision w_in_precision(Precision precision, int64_t input_width, int64_
 // Refuses weights that the precision cannot hold. NaNs pass, and reach the outputs.
 void check_range(const LstmWeights& weights, Precision precision);
 
-// The panels must be zeroed. `lanes` is the SIMD path's.
-void pack_narrow(const LstmWeights& weights, const LstmPanels& panels, int64_t lanes);
+// The panels must be zeroed.
+void pack_narrow(const LstmWeights& weights, const LstmPanels& panels, const KernelTable& kernels);
 
 }  // namespace nops::cpu

@@ -85,7 +85,7 @@ void pack(const KernelTable& kernels, const LstmWeights& weights, Precision prec
   std::memcpy(packed.data, &header, sizeof(header));
   Arena arena(16, packed.data);
   const LstmPanels panels = lay_out(arena, header);
-  if (precision != Precision::kFloat32) return pack_narrow(weights, panels, kernels.lanes);
+  if (precision != Precision::kFloat32) return pack_narrow(weights, panels, kernels);
   kernels.lstm_pack(weights, panels, {0, ceil_div(weights.cells, kernels.lanes)},
                     {0, ceil_div(weights.output_width, kernels.lanes)});
 }
