@@ -1,6 +1,7 @@
 // The CPU sums a shared dense automaton in plain doubles, and again with exponents for the
 // sequences that those leave in doubt. Here are the graphs that it rearranges, and each cause of
 // doubt.
+#include <algorithm>
 #include <cmath>
 
 #include "tests/fsa/reference.h"
@@ -21,12 +22,11 @@ void make_all_final(Automata& automata, int32_t states) {
 
 // A pruned trigram as in lattice-free MMI. Each pair of phones has a first state and a looping one,
 // which are twins. `mirrored` turns the edges round, so that labels go by the source state.
-Automata trigram(Random& random, bool mirrored) {
-  constexpr int32_t kPhones = 7;
-  constexpr int32_t kPairs = kPhones * kPhones;
+Automata trigram(Random& random, bool mirrored, int32_t phones = 7) {
+  const int32_t pairs = phones * phones;
   Automata automata{{}, {2}, {0}};
-  make_all_final(automata, 2 * kPairs);
-  for (int32_t pair = 0; pair < kPairs; ++pair) {
+  make_all_final(automata, 2 * pairs);
+  for (int32_t pair = 0; pair < pairs; ++pair) {
     const auto add = [&](int32_t to) {
       const auto weight = static_cast<float>(2 + random.normal());
       for (const int32_t from : {2 * pair, 2 * pair + 1}) {
@@ -35,8 +35,8 @@ Automata trigram(Random& random, bool mirrored) {
       }
     };
     add(2 * pair + 1);
-    for (int32_t phone = 0; phone < kPhones; ++phone) {
-      if (random.chance(0.8)) add(2 * (pair % kPhones * kPhones + phone));
+    for (int32_t phone = 0; phone < phones; ++phone) {
+      if (random.chance(0.8)) add(2 * (pair % phones * phones + phone));
     }
     automata.final_weights(2 * pair) = automata.final_weights(2 * pair + 1) = random.between(0, 3);
   }
@@ -78,14 +78,26 @@ void check_sums(const FsaCase& fsa) {
   check_fsa(fsa, reference_fsa(fsa), operations, {.scratch_share = fsa.frames() % 2 * 1.0});
 }
 
-// A sequence alone is always summed with exponents, and plain doubles round differently.
+// A loop that no path reaches changes no sum. But with a large weight it takes all others below the
+// floor of plain doubles, so that every sequence is summed with exponents. Those round differently.
 void expect_exponents(const FsaCase& fsa, Op op, int32_t b, bool expected) {
+  const auto with_loop = [&](double cost) {
+    FsaCase changed = fsa;
+    std::vector<Edge>& edges = changed.automata.edges;
+    for (int64_t e = 0; e < fsa.automata.edge_count() && fsa.weights.present(); ++e) {
+      edges[e].weight = fsa.weights(e);
+    }
+    changed.weights = {};
+    const int32_t unreached = std::ranges::max(edges, {}, &Edge::from).from + 1;
+    edges.push_back({unreached, unreached, 0, 0, cost});
+    return changed;
+  };
   const std::string name = op == Op::kBaumWelch ? "fwdbwd" : "d_scores";
   for (const Backend& backend : kernel_backends()) {
     if (!backend.on_cpu()) continue;
     CAPTURE(backend.name, name, b);
-    const bool same = run_fsa(backend, op, fsa).only(b, true)[name].values ==
-                      run_fsa(backend, op, fsa.only(b))[name].values;
+    const bool same = run_fsa(backend, op, with_loop(0)).only(b, true)[name].values ==
+                      run_fsa(backend, op, with_loop(-500)).only(b, true)[name].values;
     CHECK(same == expected);
   }
 }
@@ -111,6 +123,19 @@ TEST_CASE("fsa: twin states, and states that are nearly twins", "[fsa]") {
     }
     check_sums(fsa);
     expect_exponents(fsa, Op::kFullSumGradient, 0, false);
+  }
+}
+
+// The large graph's states are divided among threads, which parts some twins.
+TEST_CASE("fsa: twin states on scores that defeat plain doubles", "[fsa]") {
+  Random random(6);
+  for (const bool mirrored : {false, true}) {
+    const int32_t phones = slow_backends() ? 7 : 18;
+    CAPTURE(mirrored, phones);
+    FsaCase fsa = costs_on(trigram(random, mirrored, phones), random, 13, 4);
+    for (double& score : fsa.scores.values) score *= 256;
+    check_sums(fsa);
+    expect_exponents(fsa, Op::kFullSumGradient, 0, true);
   }
 }
 

@@ -21,8 +21,8 @@ class Builder {
   Builder(const FsaView& fsa, const BlockedGraph& memory)
       : fsa_(fsa),
         graph_(memory),
-        leader_(memory.scratch),
-        place_(leader_ + fsa.states),
+        leader_(memory.leaders),
+        place_(memory.scratch),
         loop_(place_ + fsa.states),
         degree_(loop_ + fsa.states),
         hub_(degree_ + fsa.nodes) {}

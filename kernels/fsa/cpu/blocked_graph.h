@@ -41,12 +41,13 @@ struct BlockedGraph {
   int32_t blocks = 0;
   bool saves_work = false;      // a third of it or more, against taking the edges one by one
   int32_t* state_of = nullptr;  // [S]: the merged state of each of the automaton's
+  int32_t* leaders = nullptr;   // [S]: the lowest of each state's twins, itself included
   Loop* loops = nullptr;        // [S]
   BlockSize* sizes = nullptr;   // [nodes]
   BlockNode* nodes = nullptr;   // [nodes]
   int32_t* targets = nullptr;   // [E]: merged states
   double* weights = nullptr;    // [kMostBlockNodes E]
-  int32_t* scratch = nullptr;   // [3 S + 2 nodes]
+  int32_t* scratch = nullptr;   // [2 S + 2 nodes]
 };
 
 // Fills the arrays of `memory`. `costs` are the call's weights by the caller's edge, and `weights`

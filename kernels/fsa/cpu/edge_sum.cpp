@@ -15,12 +15,13 @@ using Sequences = std::span<const int32_t>;
 constexpr int64_t kFewestPlainFrames = 12;
 
 // Calls body(graph) with the narrowest Graph that has so many lanes.
-template <template <class> class Graph, int64_t Lanes = kLanes, class Body>
-void with_graph(const FsaParams& p, const FsaWorker& worker, int64_t lanes, const Body& body) {
+template <template <class> class Graph, int64_t Lanes = kLanes, class Body, class... More>
+void with_graph(const FsaParams& p, const FsaWorker& worker, int64_t lanes, const Body& body,
+                More... more) {
   if constexpr (Lanes > kFewestLanes) {
-    if (lanes <= Lanes / 2) return with_graph<Graph, Lanes / 2>(p, worker, lanes, body);
+    if (lanes <= Lanes / 2) return with_graph<Graph, Lanes / 2>(p, worker, lanes, body, more...);
   }
-  Graph<hn::CappedTag<float, Lanes>> graph(p, worker, FsaView(p.fsa.data, 0));
+  Graph<hn::CappedTag<float, Lanes>> graph(p, worker, FsaView(p.fsa.data, 0), more...);
   body(graph);
 }
 
@@ -41,9 +42,10 @@ void run_own_jobs(const FsaParams& p, const FsaWork& work, const FsaWorker& work
       if (graph.is_in_doubt(lane)) in_doubt[doubts++] = work.longest_first[first + lane];
     }
     if (doubts == 0) continue;
-    with_graph<SparseGraph>(p, worker, doubts, [&](EdgeGraph& exact) {
+    const auto sum_again = [&](EdgeGraph& exact) {
       sweep(p, work, worker, exact, Sequences(in_doubt, doubts));
-    });
+    };
+    with_graph<SparseGraph>(p, worker, doubts, sum_again, worker.plain.graph.leaders);
   }
 }
 

@@ -16,15 +16,20 @@ namespace nops::cpu::NOPS_SIMD {
 template <class D>
 class SparseGraph : public EdgeGraph {
  public:
-  SparseGraph(const FsaParams& p, const FsaWorker& worker, const FsaView& automaton)
+  // `leaders` is for sequences that PlainGraph has left in doubt: each state's lowest twin, from
+  // its BlockedGraph. Most of their row sums would be in doubt as well, so none is tried.
+  SparseGraph(const FsaParams& p, const FsaWorker& worker, const FsaView& automaton,
+              const int32_t* leaders = nullptr)
       : EdgeGraph(p, worker, automaton, kSequences),
         padded_states_(round_up(fsa_.states, kPad)),
         next_beta_(worker.sparse.betas[0]),
         beta_(worker.sparse.betas[1]),
-        group_(fsa_.edges >= 2 * kEdgesPerThread ? worker.group : Group()) {
+        group_(fsa_.edges >= 2 * kEdgesPerThread ? worker.group : Group()),
+        leaders_(leaders),
+        tries_row_sums_(is_dense(fsa_) && leaders == nullptr) {
     const SparseArrays& arrays = worker.sparse;
     read_weights(fsa_.in_edge, arrays.in_weights);
-    if (!is_dense(fsa_)) return;
+    if (!tries_row_sums_) return;
     in_weights_ = plain_weights(arrays.in_weights, fsa_.edges, kRowRange, arrays.plain_in_weights);
     out_weights_ =
         plain_weights(arrays.out_weights, fsa_.edges, kRowRange, arrays.plain_out_weights);
@@ -155,7 +160,8 @@ class SparseGraph : public EdgeGraph {
 
   void forward_share(const Group& group, WideArray alpha, WideArray table, WideArray next) const {
     const Range states = own_states(group, fsa_.in_begin, [](int32_t edge) { return edge; });
-    if (!is_dense(fsa_)) {
+    if (leaders_ != nullptr) return forward_by_leaders(group, states, alpha, table, next);
+    if (!tries_row_sums_) {
       for (int64_t s = states.begin; s < states.end; ++s)
         put(normalised(exact_sum_into(s, alpha, table)), next, s);
       return;
@@ -168,6 +174,28 @@ class SparseGraph : public EdgeGraph {
     for (int64_t s = states.begin; s < states.end; ++s) {
       put(sums(edges_into(s), [&]() NOPS_LAMBDA { return exact_sum_into(s, alpha, table); }), next,
           s);
+    }
+  }
+
+  // Twins have equal sums, and a node's value serves its many edges.
+  void forward_by_leaders(const Group& group, Range states, WideArray alpha, WideArray table,
+                          WideArray next) const {
+    const WideArray values = worker_.sparse.node_values;
+    const Range nodes = group.share(fsa_.nodes);
+    for (int64_t node = nodes.begin; node < nodes.end; ++node)
+      put(node_value(node, alpha, table), values, node);
+    group.wait();
+    for (int64_t s = states.begin; s < states.end; ++s) {
+      const int64_t leader = leaders_[s];
+      if (states.begin <= leader && leader < s) {
+        put(get(next, leader), next, s);
+        continue;
+      }
+      const auto term = [&, weights = worker_.sparse.in_weights,
+                         in_node = fsa_.in_node](int64_t e) NOPS_LAMBDA {
+        return Factors<D>{wide_splat(D(), weights, e), get(values, in_node[e])};
+      };
+      put(normalised(sum_over(D(), edges_into(s), term)), next, s);
     }
   }
 
@@ -192,7 +220,7 @@ class SparseGraph : public EdgeGraph {
       for (int64_t s = states.begin; s < states.end; ++s)
         backward_state(s, alpha, table, total, u, sum_from);
     };
-    if (is_dense(fsa_)) {
+    if (tries_row_sums_) {
       const hn::Vec<D> top = top_exponent(D(), next_beta_.e, fsa_.states);
       convert_to_plain(group, fsa_.states, top,
                        [&](int64_t s) NOPS_LAMBDA { return get(next_beta_, s); });
@@ -237,6 +265,8 @@ class SparseGraph : public EdgeGraph {
   }
 
   Group group_;
+  const int32_t* leaders_;
+  bool tries_row_sums_;
   PlainWeights in_weights_;
   PlainWeights out_weights_;
 };
