@@ -1,5 +1,6 @@
 // Packed weights in float16 and int8.
 #include <cmath>
+#include <utility>
 
 #include "tests/lstm/case.h"
 #include "tests/support/catch.h"
@@ -76,11 +77,14 @@ TEST_CASE("lstm: int8 is exact on values that it holds", "[lstm][host][precision
   for (const LstmShape shape : {LstmShape{1, 1, 5, 3},
                                 {1, 7, 33, 18},
                                 {1, 11, 16, 64},
-                                {1, 35, 3, 1001}}) {  // more rows than are quantised at once
-    for (const bool extreme : {false, true}) {
+                                {1, 35, 3, 1001},  // more rows than are quantised at once
+                                {1, 2, 1, 32768}}) {
+    // Extreme weights on any rows meet the pairs of products that just exceed 16 bits.
+    for (const auto& [extreme_rows, extreme] :
+         {std::pair(false, false), {false, true}, {true, true}}) {
       LstmCase lstm = full_lstm(random, NOPS_LSTM2, shape);
-      put_on_grid(lstm.x, true, 1, extreme, random);
-      put_on_grid(lstm.y0, true, 1, extreme, random);
+      put_on_grid(lstm.x, true, 1, extreme_rows, random);
+      put_on_grid(lstm.y0, true, 1, extreme_rows, random);
       put_on_grid(lstm.w_in, false, 4.0 / shape.input_width, extreme, random);
       put_on_grid(lstm.w, false, 4.0 / shape.cells, extreme, random);
       const Results reference = reference_lstm(lstm);
