@@ -136,11 +136,11 @@ HWY_INLINE void multiply_tile(QuantisedRows a, const Panel& panel, float* const*
   }
 }
 
-// In tiles of nearly equal height, whose sums stay in registers: first those of Rows, then the
-// rest.
-template <bool HasDot, int Rows = HasDot    ? 6
-                                  : kIsWide ? 4
-                                            : 2>
+// The tallest tile whose sums stay in registers.
+constexpr int most_rows(bool has_dot) { return has_dot ? 6 : kIsWide ? 4 : 2; }
+
+// In tiles of nearly equal height: first those that have Rows, then the shorter ones.
+template <bool HasDot, int Rows = most_rows(HasDot)>
 void multiply_tiles(const QuantisedRows& a, Range rows, const Panel& panel, float* const* c,
                     int64_t column) {
   const int64_t tall_tiles = rows.size() - ceil_div(rows.size(), Rows) * (Rows - 1);

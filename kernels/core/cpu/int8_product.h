@@ -17,7 +17,8 @@ struct SplitQuad {
 // What a row has besides its bytes.
 struct QuantisedRow {
   float scale;
-  int32_t first_sum;  // this and the splits serve only unsigned weights
+  // The rest serves only unsigned weights.
+  int32_t first_sum;  // takes their added 128 out again
   const SplitQuad* splits_begin;
   const SplitQuad* splits_end;
 };
@@ -47,6 +48,7 @@ class LeftRows {
   const Precision precision;  // of the weights that they multiply
 
  private:
+  // Whole vectors of what reads or writes a row's bytes.
   static int64_t pitch_for(int64_t depth) { return round_up(depth, kHasUnsignedWeights ? 32 : 16); }
   void quantise();
   void multiply_int8(const Panel& panel, float* const* c, int64_t column) const;
