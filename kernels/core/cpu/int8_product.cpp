@@ -163,9 +163,8 @@ void split_quads(uint8_t* bytes, int64_t pitch, SplitQuad* splits, QuantisedRow&
     const __m256i pairs = _mm256_maddubs_epi16(_mm256_set1_epi8(1), values);
     sum += IntVec{_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))};
     const IntVec too_large{_mm256_cmpgt_epi16(_mm256_abs_epi16(pairs), _mm256_set1_epi16(128))};
-    uint8_t lanes = 0;
-    hn::StoreMaskBits(Ints(), too_large != hn::Zero(Ints()), &lanes);
-    for (; lanes != 0; lanes &= lanes - 1) {
+    const auto is_split = _mm256_castsi256_ps((too_large != hn::Zero(Ints())).raw);
+    for (uint32_t lanes = _mm256_movemask_ps(is_split); lanes != 0; lanes &= lanes - 1) {
       const int64_t quad = k / 4 + std::countr_zero(lanes);
       *splits++ = {static_cast<uint16_t>(quad), std::exchange(bytes[4 * quad + 1], 0),
                    std::exchange(bytes[4 * quad + 3], 0)};

@@ -4,7 +4,7 @@
 //   float16   [depth][columns] halves
 //   int8      [depth / 4][columns][4] bytes in -127..127, padded with zeros; then each column's
 //             scale as a float; then -128 times its sum as an int32. A SIMD path with
-//             unsigned weights has 128 added to each real byte
+//             unsigned weights adds 128 to them, except in padding and where the scale is 0 or NaN
 #pragma once
 
 #include "kernels/core/views.h"

@@ -7,7 +7,7 @@
 namespace nops::cpu {
 namespace {
 
-constexpr uint64_t kPackedMagic = 0x334b435053504f4e;  // "NOPSPCK3"
+constexpr uint64_t kPackedMagic = 0x344b435053504f4e;  // "NOPSPCK4"
 
 struct Header {
   uint64_t magic;
