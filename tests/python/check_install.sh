@@ -39,7 +39,7 @@ try() {
   # What a .pth file names comes after the environment's own packages.
   python3 -c 'import site; print(*site.getsitepackages(), sep="\n")' \
     > "$(echo "$1"/lib/*/site-packages)/frameworks.pth"
-  "$1/bin/pip" install -q --no-index 'nativeops[torch,tensorflow,jax,keras]'
+  "$1/bin/pip" install -q 'nativeops[torch,tensorflow,jax,keras]'
   "${first_examples[@]}" "$root"/docs/{pytorch,tensorflow,jax,keras}.md
 }
 
