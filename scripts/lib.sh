@@ -92,6 +92,8 @@ need_build_packages() {
 }
 
 test_packages=(catch2 libsndfile1-dev abigail-tools cmake)
+# shellcheck disable=SC2034 # for the scripts that source this one
+tidy_packages=(clang-tidy jq libomp-dev)
 
 # ---- Building -----------------------------------------------------------------------------------
 
