@@ -39,9 +39,13 @@ try() {
   # What a .pth file names comes after the environment's own packages.
   python3 -c 'import site; print(*site.getsitepackages(), sep="\n")' \
     > "$(echo "$1"/lib/*/site-packages)/frameworks.pth"
-  "$1/bin/pip" install -q 'nativeops[torch,tensorflow,jax,keras]'
+  "$1/bin/pip" install -q --no-index --find-links lent-numpy 'nativeops[torch,tensorflow,jax,keras]'
   "${first_examples[@]}" "$root"/docs/{pytorch,tensorflow,jax,keras}.md
 }
+
+# The lent frameworks must satisfy the extras. Only NumPy may be replaced, by the version they run on.
+python3 -m pip download -q --no-deps -d lent-numpy \
+  "numpy==$(python3 -c 'import numpy; print(numpy.__version__)')"
 
 echo "==> pip install git+file://$root"
 python3 -m venv from-git
