@@ -86,6 +86,7 @@ constexpr Description kDescriptions[] = {
     NOPS_DESCRIBE(joint_transducer_loss_gradient, nops_joint_transducer_loss_args, kJointLoss, 1),
     NOPS_DESCRIBE(scale_gradient, nops_scale_gradient_args, kScale, 0),
     NOPS_DESCRIBE(lstm_pack, nops_lstm_pack_args, kLstmPack, 0),
+    NOPS_DESCRIBE(lstm_unpack, nops_lstm_pack_args, kLstmPack, 1),
 };
 
 }  // namespace

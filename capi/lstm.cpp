@@ -90,3 +90,18 @@ nops_status nops_lstm_pack(nops_context* context, const nops_lstm_pack_args* arg
     nops::lstm_pack(required(context, "context"), copy);
   });
 }
+
+nops_status nops_lstm_unpack_sizes(const nops_context* context, const nops_lstm_pack_args* args,
+                                   nops_sizes* sizes) {
+  return guarded("lstm_unpack", [&] {
+    nops_lstm_pack_args copy = own_copy(args);
+    required(sizes, "sizes") = nops::lstm_unpack_sizes(context, copy);
+  });
+}
+
+nops_status nops_lstm_unpack(nops_context* context, const nops_lstm_pack_args* args) {
+  return guarded("lstm_unpack", [&] {
+    nops_lstm_pack_args copy = own_copy(args);
+    nops::lstm_unpack(required(context, "context"), copy);
+  });
+}

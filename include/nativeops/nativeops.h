@@ -267,9 +267,9 @@ enum {
   NOPS_PRECISION_INT8 = 2     /* with a scale per column; x and h are quantised row by row */
 };
 
-/* Packs weights once for many forward calls, on the CPU. The result serves contexts with the same
- * SIMD path and calls with the same gate order. It is not a storage format. Where P is not H, a
- * call on packed weights needs z, c0 or c_final, from whose shape it takes H. */
+/* Packs weights once for many forward calls on the CPU, with the same gate order. The result may be
+ * stored: it serves every CPU, and later releases. If it was made without b, a call may give its
+ * own. Where P is not H, a call on packed weights needs z, c0 or c_final, to take H from. */
 typedef struct nops_lstm_pack_args {
   uint64_t struct_size;
   int32_t gate_order;
@@ -285,6 +285,12 @@ typedef struct nops_lstm_pack_args {
 NOPS_API nops_status nops_lstm_pack_sizes(const nops_context* context,
                                           const nops_lstm_pack_args* args, nops_sizes* sizes);
 NOPS_API nops_status nops_lstm_pack(nops_context* context, const nops_lstm_pack_args* args);
+
+/* The reverse: reads `packed`, and writes its rounded weights into w and the others that are given.
+ * It ignores `precision`. */
+NOPS_API nops_status nops_lstm_unpack_sizes(const nops_context* context,
+                                            const nops_lstm_pack_args* args, nops_sizes* sizes);
+NOPS_API nops_status nops_lstm_unpack(nops_context* context, const nops_lstm_pack_args* args);
 
 /* ---- Automata ------------------------------------------------------------------------------- */
 
@@ -380,7 +386,8 @@ NOPS_API nops_status nops_full_sum_gradient_sizes(const nops_context* context,
                                                   nops_sizes* sizes);
 NOPS_API nops_status nops_full_sum_gradient(nops_context* context, const nops_full_sum_args* args);
 
-/* full_sum on the CTC automata, straight from the targets. */
+/* full_sum on the CTC automata, straight from the targets. In every operation that knows D, a
+ * negative blank counts from it. */
 typedef struct nops_ctc_loss_args {
   uint64_t struct_size;
   int32_t kind;
@@ -580,8 +587,7 @@ enum { NOPS_ACTIVATION_TANH = 0, NOPS_ACTIVATION_RELU = 1 };
  *
  *   activation(encoder[b, t] + predictor[b, u]) weight^T + bias
  *
- * of which it holds only a tile at a time. `weight` and d_weight are row-major or column-major.
- * Only the sequences whose status is OK count in d_weight and d_bias. */
+ * of which it holds only a tile at a time. `weight` and d_weight are row-major or column-major. */
 typedef struct nops_joint_transducer_loss_args {
   uint64_t struct_size;
   int32_t activation; /* NOPS_ACTIVATION_* */
@@ -694,6 +700,7 @@ NOPS_API nops_status nops_join_fsas(const nops_join_fsas_args* args);
 /* HMMs with alternatives. A sequence is a row of slots, such as words, and a reading takes one
  * alternative from each. The automaton has the paths of nops_hmm_fsa for all readings, with their
  * alternatives' costs. One alternative of a slot may have no labels, which makes the slot optional.
+ * Of those in a slot that have the same labels and output label, only the cheapest counts.
  * has_finals is set only if some sequence has slots, all of them optional. */
 typedef struct nops_lexicon_fsa_args {
   uint64_t struct_size;

@@ -68,7 +68,7 @@ struct LstmParams {
   Vector<const float> b;
   Buffer packed;
   AnyFrames mask;
-  Vector<const int32_t> lengths;  // unchecked in CUDA memory, where they count as clamped to 0..T
+  Vector<const int32_t> lengths;  // unchecked in CUDA memory: see has_bad_length
 
   Frames<float> y;  // backward only reads it
   Matrix<float> y_final, c_final;
@@ -87,13 +87,16 @@ struct LstmParams {
     const int64_t distance = t - first_frame;
     return distance % step == 0 && distance / step >= 0;
   }
+  // Such a sequence starts from a state of NaNs and has all T frames, so that all of it is NaN.
+  NOPS_HOST_DEVICE bool has_bad_length(int64_t sequence) const {
+    return lengths.present && (lengths[sequence] < 0 || lengths[sequence] > frames);
+  }
   NOPS_HOST_DEVICE bool is_real(int64_t t, int64_t sequence) const {
     if (mask.present) return mask(t, sequence) != 0.0F;
-    return !lengths.present || t < lengths[sequence];
+    return !lengths.present || t < lengths[sequence] || lengths[sequence] < 0;
   }
 
-  // `has_bias` is b.present, unless the weights are packed.
-  NOPS_HOST_DEVICE SavedStamp stamp(uint32_t magic, uint64_t padding_hash, bool has_bias) const {
+  NOPS_HOST_DEVICE SavedStamp stamp(uint32_t magic, uint64_t padding_hash) const {
     return {magic,
             static_cast<int32_t>(variant),
             gates.g,
@@ -104,7 +107,7 @@ struct LstmParams {
             step,
             padding_hash,
             y0.present ? 1 : 0,
-            variant == LstmVariant::kLowmem && has_bias ? 1 : 0,
+            variant == LstmVariant::kLowmem && b.present ? 1 : 0,
             has_w_proj ? 1 : 0,
             has_w_proj ? static_cast<int32_t>(output_width) : 0};
   }

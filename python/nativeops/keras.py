@@ -53,8 +53,7 @@ class LSTM(keras.layers.LSTM):  # type: ignore[misc]
         if training and 0 < cell.dropout < 1:
             sequences = sequences * cell.get_dropout_mask(sequences[:, 0])[:, None]
         if mask is not None:
-            mask = keras.tree.flatten(mask)[0]
-            mask = ops.cast(ops.reshape(mask, ops.shape(sequences)[:2]), "bool")
+            mask = _mask_for(sequences, keras.tree.flatten(mask)[0])
         if self.go_backwards:
             sequences, mask = ops.flip(sequences, 1), None if mask is None else ops.flip(mask, 1)
         weights = {"w": cell.recurrent_kernel, "w_in": cell.kernel, "b": cell.bias}
@@ -77,6 +76,23 @@ class LSTM(keras.layers.LSTM):  # type: ignore[misc]
         return last, _repeating(y, mask, first) if self.return_sequences else last, state
 
 
+def _mask_for(sequences: Any, mask: Any) -> Any:
+    """(B, T) booleans. As in Keras, a mask may have a last axis of 1, or one row for all."""
+    mask = ops.cast(mask, "bool")
+    shape, expected = tuple(mask.shape), tuple(sequences.shape[:2])
+    fits = [
+        size == other or None in (size, other) for size, other in zip(shape, expected, strict=False)
+    ]
+    if (
+        len(shape) < 2
+        or shape[2:] not in ((), (1,), (None,))
+        or not (fits[1] and (fits[0] or shape[0] == 1))
+    ):
+        raise ValueError(f"mask has shape {shape}, expected (B, T) = {expected}")
+    mask = ops.squeeze(mask, 2) if shape[2:] else mask
+    return ops.broadcast_to(mask, (ops.shape(sequences)[0], ops.shape(mask)[1]))
+
+
 def _repeating(y: Any, mask: Any, first: Any) -> Any:
     """(B, T, H) from y (T, B, H): at each step the output of the last real one, or `first`."""
     frames, batch, cells = ops.shape(y)
@@ -85,5 +101,5 @@ def _repeating(y: Any, mask: Any, first: Any) -> Any:
     seen = ops.cumsum(ops.cast(mask, "int32"), 1)
     source = ops.take_along_axis(real_steps, ops.maximum(seen - 1, 0), 1)
     rows = source * batch + ops.arange(batch, dtype="int32")[:, None]
-    repeated = ops.take(ops.reshape(y, (-1, cells)), rows, 0)
+    repeated = ops.take(ops.reshape(y, (frames * batch, cells)), rows, 0)
     return ops.where(seen[:, :, None] > 0, repeated, first[:, None])

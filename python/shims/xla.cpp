@@ -4,6 +4,12 @@
 //   tensors                          the names of the operands, then of the results, with spaces
 //   batch_major, max_scratch_bytes   as in CallOptions
 //   any other                        the option of that name, as an int64 or a float32
+//
+// One tensor is the shim's own. A forward call sets its result `ran` to 1, and a backward call
+// whose operand `ran` is 0 gives zeros. Under vmap, JAX runs backward for the branch that was not
+// taken too, with zeros for all that forward would have kept. The CPU would refuse those; a GPU
+// cannot.
+#include <algorithm>
 #include <map>
 #include <sstream>
 
@@ -29,6 +35,15 @@ const nops_entry_point& entry_point(const std::string& name) {
     if (each->name == name) return *each;
   }
   throw Error(Code::kUnimplemented, "this version of nativeops has no " + name);
+}
+
+Failure* fill_with_zeros(const Buffers& buffers) {
+  for (const Buffer* buffer : std::span(buffers.each, buffers.size)) {
+    int64_t bytes = nops_dtype_bytes(dtype_of(*buffer));
+    for (const int64_t extent : std::span(buffer->dims, buffer->rank)) bytes *= extent;
+    std::fill_n(static_cast<char*>(buffer->data), bytes, 0);
+  }
+  return nullptr;
 }
 
 // A failure of XLA's own goes back to it as it is.
@@ -59,12 +74,18 @@ Failure* execute(const CallFrame& frame, bool on_gpu) {
   for (const auto& [name, value] : integers) call.set_integer(call.argument(name), value);
   for (const auto& [name, value] : reals) call.set_real(call.argument(name), value);
   std::istringstream names(strings.at("tensors"));
-  for (const Buffers& buffers : {frame.operands, frame.results}) {
-    for (const Buffer* buffer : std::span(buffers.each, buffers.size)) {
+  for (const Buffers* buffers : {&frame.operands, &frame.results}) {
+    for (const Buffer* buffer : std::span(buffers->each, buffers->size)) {
       std::string name;
       names >> name;
-      call.set_tensor(call.argument(name), dtype_of(*buffer), buffer->data,
-                      std::span(buffer->dims, buffer->rank));
+      if (name != "ran") {
+        call.set_tensor(call.argument(name), dtype_of(*buffer), buffer->data,
+                        std::span(buffer->dims, buffer->rank));
+      } else if (!on_gpu) {
+        uint8_t& ran = *static_cast<uint8_t*>(buffer->data);
+        if (buffers == &frame.results) ran = 1;
+        if (ran == 0) return fill_with_zeros(frame.results);
+      }
     }
   }
 

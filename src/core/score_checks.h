@@ -7,6 +7,10 @@
 
 namespace nops {
 
+inline int32_t label_from_either_end(int32_t label, int64_t labels) {
+  return static_cast<int32_t>(label < 0 ? label + labels : label);
+}
+
 inline ScoreKind checked_kind(int32_t kind) {
   if (kind < NOPS_KIND_COST || kind > NOPS_KIND_LOGITS) {
     fail(NOPS_ERROR_VALUE, "kind is ", kind,

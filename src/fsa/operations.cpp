@@ -76,7 +76,7 @@ Common read(FsaParams& params, const nops_full_sum_args& args) {
 template <class Args>
 Common read_targets(FsaParams& params, const Args& args) {
   params.form = GraphForm::kCtc;
-  if (args.blank < 0 || args.blank >= params.labels) {
+  if (args.blank < -params.labels || args.blank >= params.labels) {
     fail(NOPS_ERROR_INDEX, "blank is ", args.blank, ", but scores has D = ", params.labels,
          " labels");
   }
@@ -87,7 +87,7 @@ Common read_targets(FsaParams& params, const Args& args) {
   }
   params.targets = as_matrix<const int32_t>(args.targets);
   params.target_lens = as_vector<const int32_t>(args.target_lens);
-  params.blank = args.blank;
+  params.blank = label_from_either_end(args.blank, params.labels);
   Common common = read_scores(params, args);
   common.target_lens = args.target_lens;
   return common;

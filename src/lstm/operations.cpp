@@ -5,7 +5,6 @@
 
 #include "src/core/arena.h"
 #include "src/core/context.h"
-#include "src/core/cpu/simd_paths.h"
 #include "src/core/finite_check.h"
 #include "src/core/tensor.h"
 #include "src/lstm/cpu/packed.h"
@@ -119,7 +118,8 @@ LstmParams checked_params(Signature& signature, nops_lstm_args& args, bool backw
   if (packed && memory == NOPS_MEMORY_CUDA) {
     fail(NOPS_ERROR_UNSUPPORTED, "packed weights serve the CPU only; on CUDA give w");
   }
-  if (packed) args.w = args.w_in = args.b = args.w_proj = {};
+  if (packed) args.w = args.w_in = args.w_proj = {};
+  if (packed && !is_present(args.x)) args.b = {};
   if (!(packed ? has_two_widths(args) : is_present(args.w_proj))) signature.rename('P', 'H');
   if (!params.training) {
     args.saved = {};
@@ -154,8 +154,9 @@ int64_t saved_bytes(const LstmParams& params) {
   return kSavedHeaderBytes + checked_product(4, rows, params.sequences, params.cells);
 }
 
-cpu::LstmWeights checked_weights(const nops_context* context, Signature& signature,
-                                 nops_lstm_pack_args& args, Purpose purpose) {
+template <class Float>
+cpu::LstmWeights<Float> checked_weights(const nops_context* context, Signature& signature,
+                                        nops_lstm_pack_args& args, Purpose purpose) {
   if (context != nullptr && context->options.backend != NOPS_BACKEND_CPU) {
     fail(NOPS_ERROR_UNSUPPORTED, "packed weights serve the CPU only");
   }
@@ -168,14 +169,13 @@ cpu::LstmWeights checked_weights(const nops_context* context, Signature& signatu
   if (is_present(args.b) && !is_present(args.w_in)) {
     fail(NOPS_ERROR_VALUE, "b goes with w_in, which is absent");
   }
-  return {gate_blocks(args.gate_order),
-          signature.extent('H'),
-          signature.extent('I'),
-          signature.extent('P'),
-          as_matrix<const float>(args.w),
-          as_matrix<const float>(args.w_in),
-          as_matrix<const float>(args.w_proj),
-          as_vector<const float>(args.b)};
+  const auto matrix = [](const nops_tensor& tensor, GateBlocks order) {
+    return cpu::BlockMatrix<Float>{as_matrix<Float>(tensor), tensor.shape[0], tensor.shape[1],
+                                   order};
+  };
+  const GateBlocks gates = gate_blocks(args.gate_order);
+  return {matrix(args.w, gates), matrix(args.w_in, gates), matrix(args.w_proj, {}),
+          as_vector<Float>(args.b)};
 }
 
 void run_checked(const Signature& signature, Backend& backend, const nops_lstm_args& args,
@@ -241,22 +241,32 @@ void lstm_run(nops_context& context, std::span<nops_lstm_args> directions, bool 
 nops_sizes lstm_pack_sizes(const nops_context* context, nops_lstm_pack_args& args) {
   Signature signature(signatures::kLstmPack.tensors, &args);
   nops_sizes sizes{};
-  sizes.result_bytes = cpu::packed_bytes(checked_weights(context, signature, args, Purpose::kQuery),
-                                         static_cast<cpu::Precision>(args.precision));
+  sizes.result_bytes =
+      cpu::packed_bytes(checked_weights<const float>(context, signature, args, Purpose::kQuery),
+                        static_cast<cpu::Precision>(args.precision));
   return sizes;
 }
 
 void lstm_pack(nops_context& context, nops_lstm_pack_args& args) {
   Signature signature(signatures::kLstmPack.tensors, &args);
-  const cpu::LstmWeights weights = checked_weights(&context, signature, args, Purpose::kRun);
+  const auto weights = checked_weights<const float>(&context, signature, args, Purpose::kRun);
   const auto precision = static_cast<cpu::Precision>(args.precision);
   check_buffer_size("packed", args.packed, cpu::packed_bytes(weights, precision));
-  const auto run = [&] {
-    cpu::pack(cpu::simd_path(context.options.simd).kernels, weights, precision,
-              as_buffer(args.packed));
-  };
+  const auto run = [&] { cpu::pack(weights, precision, as_buffer(args.packed)); };
   if (context.options.checked == 0) return run();
   FiniteCheck{signature, *context.backend, nullptr, {}}.around(run);
+}
+
+nops_sizes lstm_unpack_sizes(const nops_context* context, nops_lstm_pack_args& args) {
+  Signature signature(signatures::kLstmPack.tensors, &args, 1);
+  checked_weights<float>(context, signature, args, Purpose::kQuery);
+  return {};
+}
+
+void lstm_unpack(nops_context& context, nops_lstm_pack_args& args) {
+  Signature signature(signatures::kLstmPack.tensors, &args, 1);
+  const auto weights = checked_weights<float>(&context, signature, args, Purpose::kRun);
+  cpu::unpack(as_buffer(args.packed), weights);
 }
 
 }  // namespace nops

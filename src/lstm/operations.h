@@ -14,5 +14,7 @@ void lstm_run(nops_context& context, std::span<nops_lstm_args> directions, bool 
 
 nops_sizes lstm_pack_sizes(const nops_context* context, nops_lstm_pack_args& args);
 void lstm_pack(nops_context& context, nops_lstm_pack_args& args);
+nops_sizes lstm_unpack_sizes(const nops_context* context, nops_lstm_pack_args& args);
+void lstm_unpack(nops_context& context, nops_lstm_pack_args& args);
 
 }  // namespace nops

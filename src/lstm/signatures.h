@@ -57,11 +57,12 @@ inline constexpr Tables kLstm = {kLstmTensors, kLstmOptions, kLstmSavedBytes};
 
 #define F(field) NOPS_FIELD(nops_lstm_pack_args, field)
 inline constexpr Argument kLstmPackTensors[] = {
-    {F(w),      kFloat,     "P, 4H", {kIn},         kBlasMatrix},
-    {F(w_in),   kFloat,     "I, 4H", {kOptionalIn}, kBlasMatrix},
-    {F(b),      kFloat,     "4H",    {kOptionalIn}, kDenseRows},
-    {F(w_proj), kFloat,     "H, P",  {kOptionalIn}, kBlasMatrix},
-    {F(packed), kByte,      "?",     {kOut},        kBuffer},
+    //                                pack         unpack
+    {F(w),      kFloat,     "P, 4H", {kIn,         kOut},         kBlasMatrix},
+    {F(w_in),   kFloat,     "I, 4H", {kOptionalIn, kOptionalOut}, kBlasMatrix},
+    {F(b),      kFloat,     "4H",    {kOptionalIn, kOptionalOut}, kDenseRows},
+    {F(w_proj), kFloat,     "H, P",  {kOptionalIn, kOptionalOut}, kBlasMatrix},
+    {F(packed), kByte,      "?",     {kOut,        kIn},          kBuffer},
 };
 inline constexpr Option kLstmPackOptions[] = {
     {F(gate_order), NOPS_ARGUMENT_INT32, kOptionalIn, kGateOrders},

@@ -101,7 +101,6 @@ TransducerParams checked_params(Signature& signature, const Args& args, Purpose 
   p.sequences = signature.extent('B');
   p.frames = signature.extent('T');
   p.max_target_len = signature.extent('L');
-  p.blank = args.blank;
   p.monotonic = args.monotonic != 0;
   p.delay_penalty = checked_finite("delay_penalty", args.delay_penalty);
   p.clamp = INFINITY;
@@ -110,10 +109,12 @@ TransducerParams checked_params(Signature& signature, const Args& args, Purpose 
   p.target_lens = as_vector<const int32_t>(args.target_lens);
   p.status = as_vector<int32_t>(args.status);
   read(p, args);
-  if (p.blank < 0 || p.blank >= p.labels) {
-    fail(NOPS_ERROR_INDEX, "blank is ", p.blank, ", but ", p.joiner.present ? "weight" : "scores",
-         " has D = ", p.labels, " labels", p.durations.present ? " before its durations" : "");
+  if (args.blank < -p.labels || args.blank >= p.labels) {
+    fail(NOPS_ERROR_INDEX, "blank is ", args.blank, ", but ",
+         p.joiner.present ? "weight" : "scores", " has D = ", p.labels, " labels",
+         p.durations.present ? " before its durations" : "");
   }
+  p.blank = label_from_either_end(args.blank, p.labels);
   return p;
 }
 

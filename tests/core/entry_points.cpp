@@ -34,6 +34,9 @@ void add_lstm(std::vector<EntryPoint>& list, const Backend& backend, int32_t sca
     if (variant == NOPS_LSTM_GENERIC || !backend.on_cpu()) continue;
     const auto pack = [=](const Setup& setup) { return lstm_pack(backend, lstm, setup); };
     list.push_back({kOperation, 2, pack});
+    list.push_back({kOperation, 2, [=, packed = pack({}).results().buffer](const Setup& setup) {
+                      return lstm_unpack(backend, lstm, packed, setup);
+                    }});
     list.push_back({kOperation, 8, [=, packed = pack({}).results().buffer](const Setup& setup) {
                       return lstm_forward(backend, lstm, false, setup, packed);
                     }});

@@ -150,7 +150,7 @@ TEST_CASE("api: bad options of the automaton operations", "[api]") {
     }
     const auto ctc = [&] { return fsa_call(backend, Op::kCtcLoss, fsa); };
     refused<Ctc>(ctc(), NOPS_ERROR_INDEX, {"blank", "6"}, [](Ctc& a) { a.blank = 6; });
-    refused<Ctc>(ctc(), NOPS_ERROR_INDEX, {"blank", "-1"}, [](Ctc& a) { a.blank = -1; });
+    refused<Ctc>(ctc(), NOPS_ERROR_INDEX, {"blank", "-7"}, [](Ctc& a) { a.blank = -7; });
     refused<Ctc>(ctc(), NOPS_ERROR_VALUE, {"reserved"}, [](Ctc& a) { a.reserved = 1; });
     refused<Ctc>(ctc(), NOPS_ERROR_SHAPE, {"targets"}, [](Ctc& a) { a.targets.shape[0] = 1; });
 

@@ -42,7 +42,7 @@ void expect_weight_gradient(const FsaCase& fsa, const Results& actual, const Res
   double error = 0;
   for (int64_t e = 0; e < array.size(); ++e) {
     const double wanted = e < expected.size() ? expected(e) : 0;  // past a padded bound
-    error += std::abs(array(e) - wanted);
+    if (!(std::isnan(wanted) && std::isnan(array(e)))) error += std::abs(array(e) - wanted);
   }
   INFO(actual.origin << ": d_weights");
   REQUIRE(error <= fsa.tolerance() * sum);

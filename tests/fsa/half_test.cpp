@@ -1,6 +1,8 @@
 // float16 and bfloat16 scores give the bits of their widened values, and round a gradient once.
 #include <cmath>
 
+#include <bit>
+
 #include "tests/fsa/reference.h"
 #include "tests/support/catch.h"
 #include "tests/support/expect.h"
@@ -100,6 +102,24 @@ TEST_CASE("fsa: the checked mode reads 16-bit scores", "[fsa]") {
     for (const Backend& backend : kernel_backends()) {
       Call call = fsa_call(backend, Op::kCtcLoss, fsa, {.checked = true});
       expect_refusal(call, NOPS_ERROR_NOT_FINITE, {"scores[3, 1, 2]", "NaN"});
+    }
+  }
+}
+
+TEST_CASE("fsa: a NaN with any payload stays one in a 16-bit gradient", "[fsa]") {
+  Random random(4);
+  FsaCase fsa = random_ctc_case(random, 9, 2, 40, 2);
+  fsa.lengths = {};
+  fsa.kind = NOPS_KIND_LOGITS;
+  // As floats these have the bits 0xffffffff and 0x7fffffff.
+  fsa.d_loss =
+      floats({2}, {std::bit_cast<double>(~uint64_t{0}), std::bit_cast<double>(~uint64_t{0} / 2)});
+  for (const int32_t dtype : kHalves) {
+    fsa.scores = narrowed(random.normals({9, 2, 40}), dtype);
+    fsa.gradient_dtype = dtype;
+    for (const Backend& backend : kernel_backends()) {
+      expect_equal(run_fsa(backend, Op::kCtcLossGradient, fsa), "d_scores",
+                   filled({9, 2, 40}, kNan));
     }
   }
 }

@@ -210,6 +210,9 @@ struct Outputs {
   void set_not_finite(int64_t b) {
     status(b) = NOPS_SEQUENCE_NOT_FINITE;
     loss(b) = cost(b) = kNan;
+    for (int64_t e = 0; e < d_weights.size() && fsa.loss_gradient(b) != 0; ++e) {
+      if (fsa.shared() || fsa.automata.edges[e].sequence == b) d_weights(e) = kNan;
+    }
     for (int64_t t = 0; t < fsa.length(b); ++t) {
       obs_scores(t, b) = kNan;
       for (int64_t d = 0; d < fsa.labels(); ++d) {

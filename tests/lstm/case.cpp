@@ -200,6 +200,20 @@ Call lstm_pack(const Backend& backend, const LstmCase& lstm, const Setup& setup)
   return call;
 }
 
+Call lstm_unpack(const Backend& backend, const LstmCase& lstm, const Bytes& packed,
+                 const Setup& setup) {
+  Call call("lstm_unpack", backend, setup, nops_lstm_unpack_sizes, nops_lstm_unpack);
+  auto& args = *call.args<nops_lstm_pack_args>();
+  args.gate_order = lstm.gate_order;
+  call.input_buffer("packed", args.packed, packed);
+  call.output("w", args.w, lstm.w.shape, Strides::kMatrix);
+  if (lstm.w_in.present()) call.output("w_in", args.w_in, lstm.w_in.shape, Strides::kMatrix);
+  if (lstm.b.present()) call.output("b", args.b, lstm.b.shape, Strides::kUnitLast);
+  if (lstm.w_proj.present())
+    call.output("w_proj", args.w_proj, lstm.w_proj.shape, Strides::kMatrix);
+  return call;
+}
+
 std::pair<Results, Results> run_together(Call first, Call second) {
   auto& args = *first.args<nops_lstm_args>();
   args.other_direction = second.args<nops_lstm_args>();

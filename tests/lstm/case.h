@@ -55,6 +55,9 @@ Call lstm_forward(const Backend& backend, const LstmCase& lstm, bool training,
 Call lstm_backward(const Backend& backend, const LstmCase& lstm, const Results& forward,
                    const Setup& setup = {});
 Call lstm_pack(const Backend& backend, const LstmCase& lstm, const Setup& setup = {});
+// `lstm` gives the shapes.
+Call lstm_unpack(const Backend& backend, const LstmCase& lstm, const Bytes& packed,
+                 const Setup& setup = {});
 // Makes two calls as one, through other_direction, and gives each one's results.
 std::pair<Results, Results> run_together(Call first, Call second);
 // The outputs of forward and backward together.

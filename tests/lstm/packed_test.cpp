@@ -20,11 +20,9 @@ TEST_CASE("lstm: packed weights stand in for w, w_in and b", "[lstm][host]") {
                      random.pick({2, 7, 16, 17, 33, 65}), random.pick({0, 1, 8, 37})});
     const Setup setup = Setup::random(random);
     const Results reference = reference_lstm(lstm);
+    const Bytes packed = pack(cpu_backend(1), lstm, setup);  // for every SIMD path
     for (const Backend& backend : backends()) {
       if (!backend.on_cpu()) continue;
-      Backend packer = backend;  // another context, with another thread count
-      packer.options.threads = backend.options.threads == 1 ? 2 : 1;
-      const Bytes packed = pack(packer, lstm, setup);
       expect_lstm(lstm, lstm_forward(backend, lstm, false, setup, packed).results(), reference);
       const Results forward = lstm_forward(backend, lstm, true, setup, packed).results();
       expect_lstm(lstm, lstm_backward(backend, lstm, forward, setup).results(), reference);
@@ -91,10 +89,22 @@ TEST_CASE("lstm: packed weights that do not fit the call are refused", "[lstm]")
       expect_refused(pack(packer, full_lstm(random, NOPS_LSTM2, shape)),
                      shape.input_width == 0 ? NOPS_ERROR_VALUE : NOPS_ERROR_SHAPE);
     }
-    for (const Backend& other : kernel_backends()) {
-      if (other.on_cpu() && !other.same_kernels(backend)) expect_refused(pack(other, lstm));
+    for (const size_t field : {16, 24, 32, 52, 56}) {  // the header's sizes, precision and end
+      Bytes damaged = good;
+      damaged[field + 3] = Bytes::value_type{0x80};
+      expect_refused(damaged);
     }
   }
+}
+
+TEST_CASE("lstm: a call may give the bias that packed weights lack", "[lstm][host]") {
+  Random random(3);
+  const LstmCase lstm = full_lstm(random, NOPS_LSTM2, {3, 2, 20, 4});
+  LstmCase without = lstm;
+  without.b = {};
+  Call call = lstm_forward(cpu_backend(1), lstm, false, {}, pack(cpu_backend(1), without));
+  call.input("b", call.args<nops_lstm_args>()->b, lstm.b, Strides::kUnitLast);
+  expect_lstm(lstm, call.results(), reference_lstm(lstm));
 }
 
 }  // namespace

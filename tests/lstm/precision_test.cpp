@@ -1,4 +1,5 @@
 // Packed weights in float16 and int8.
+#include <array>
 #include <cmath>
 #include <utility>
 
@@ -21,7 +22,7 @@ Call pack_as(int32_t precision, const Backend& backend, const LstmCase& lstm,
 
 Results infer(int32_t precision, const Backend& backend, const LstmCase& lstm,
               const Setup& setup = {}) {
-  const Bytes packed = pack_as(precision, backend, lstm, setup).results().buffer;
+  const Bytes packed = pack_as(precision, cpu_backend(1), lstm, setup).results().buffer;
   return lstm_forward(backend, lstm, false, setup, packed).results();
 }
 
@@ -110,6 +111,44 @@ TEST_CASE("lstm: the stated bounds on PyTorch's initial weights", "[lstm][host][
       expect_norm(infer(NOPS_PRECISION_FLOAT16, backend, lstm, setup), "y", reference["y"], 1e-3);
       expect_norm(infer(NOPS_PRECISION_INT8, backend, lstm, setup), "y", reference["y"], 1.5e-2);
     }
+  }
+}
+
+TEST_CASE("lstm: int8 takes features of any scale, if their weights make up for it",
+          "[lstm][host][precision]") {
+  for (const double scale : {500.0, 0.002}) {
+    for (const int64_t features : {1, 30}) {
+      Random random(4);
+      LstmCase lstm = full_lstm(random, NOPS_LSTM2, {20, 3, 64, 64});
+      for (int64_t k = 0; k < features; ++k) {
+        for (int64_t row = 0; row < 60; ++row)
+          lstm.x(row * 64 + k) = scale * (1 + lstm.x(row * 64 + k) / 9);
+        for (int64_t j = 0; j < 256; ++j) lstm.w_in(k, j) /= scale;
+      }
+      for (const Backend& backend : cpu_backends()) {
+        expect_norm(infer(NOPS_PRECISION_INT8, backend, lstm), "y", reference_lstm(lstm)["y"],
+                    2e-2);
+      }
+    }
+  }
+}
+
+TEST_CASE("lstm: unpacking gives the rounded weights", "[lstm][host][precision]") {
+  const Backend backend = cpu_backend(1);
+  for (int32_t seed = 0; seed < random_cases(18); ++seed) {
+    Random random(seed);
+    const LstmCase lstm = varied_lstm(random, NOPS_LSTM2, random_shape(random));
+    const Setup setup = Setup::random(random);
+    const Bytes packed = pack_as(seed % 3, backend, lstm, setup).results().buffer;
+    const Results rounded = lstm_unpack(backend, lstm, packed, setup).results();
+    for (const auto& [name, given] :
+         {std::pair("w", lstm.w), {"w_in", lstm.w_in}, {"w_proj", lstm.w_proj}}) {
+      if (given.present()) expect_norm(rounded, name, given, std::array{0.0, 5e-4, 1e-2}[seed % 3]);
+    }
+    if (lstm.b.present()) expect_equal(rounded, "b", lstm.b);
+    Call larger = lstm_unpack(backend, full_lstm(random, NOPS_LSTM2, {1, 1, 70}), packed);
+    larger.args<nops_lstm_pack_args>()->gate_order = lstm.gate_order;
+    expect_refusal(larger, NOPS_ERROR_SHAPE, {"w", "packed holds"});
   }
 }
 

@@ -233,16 +233,25 @@ TEST_CASE("lstm: saved serves any context of the backend", "[lstm]") {
   }
 }
 
-TEST_CASE("lstm: lengths out of range are clamped in CUDA memory, refused on the host", "[lstm]") {
+TEST_CASE("lstm: lengths out of range give NaN in CUDA memory, and an error on the host",
+          "[lstm]") {
   for_each_variant_and_backend([](int32_t variant, const Backend& backend, Random& random) {
-    LstmCase lstm = full_lstm(random, variant, {4, 3, 5});
-    lstm.lengths = ints({4, -2, INT32_MAX});
+    LstmCase lstm = full_lstm(random, variant, {4, 4, 5, 0, random.pick({-1, 3})});
+    const Results reference = reference_lstm(lstm);
+    lstm.lengths = ints({4, -2, 5, INT32_MAX});
     if (backend.on_cpu()) {
       Call call = lstm_forward(backend, lstm, true);
-      expect_refusal(call, NOPS_ERROR_INDEX, {"lengths[1]", "-2"});
-    } else {
-      expect_lstm(lstm, train_lstm(backend, lstm), reference_lstm(lstm));
+      return expect_refusal(call, NOPS_ERROR_INDEX, {"lengths[1]", "-2"});
     }
+    const Results actual = train_lstm(backend, lstm);
+    for (const char* name : {"y", "y_final", "c_final", lstm.input_gradient(), "d_y0", "d_c0"}) {
+      Array expected = reference[name];
+      for (int64_t i = 0; i < expected.size(); ++i) {
+        if (i / expected.shape.back() % 4 != 0) expected(i) = kNan;
+      }
+      expect_close(actual, name, expected, 1e-5);
+    }
+    expect_equal(actual, "d_w", filled(lstm.w.shape, kNan));
   });
 }
 

@@ -109,11 +109,68 @@ def test_routes_of_epsilons():
     assert (cost, outputs) == (pytest.approx(0.693147), [(0, 1)])
 
 
-@pytest.mark.parametrize("epsilons", ["sum", "best"])
-def test_a_cycle_of_epsilons_is_named(epsilons):
+def test_a_sum_refuses_any_cycle_of_epsilons():
     for text, state in (("0 5 0 0\n5 6 0 0\n6 5 0 0\n6 7 1 1\n7\n", "[56]"), ("0\t0\n8 8 0 0", 8)):
         with pytest.raises(ValueError, match=f"state {state} lies on a cycle"):
-            nativeops.parse_fsa(text, epsilons=epsilons)
+            nativeops.parse_fsa(text, epsilons="sum")
+
+
+@pytest.mark.parametrize(
+    "cycle",
+    ["0 0 0 7", "0 0 0 7 2", "0 2 0 7 0.3\n2 3 0 0 -0.1\n3 0 0 0 -0.2", "0 2 0 7 -4\n2 0 0 0 4"],
+)
+def test_the_best_path_does_not_go_round_a_cycle_of_epsilons(cycle):
+    fsa = nativeops.parse_fsa(f"{cycle}\n0 1 1 3 0.5\n1\n", epsilons="best")
+    assert decode(fsa, np.zeros((1, 1))) == (0.5, [(0, 3)])
+
+
+def lowest_costs(edges, states):
+    """Floyd and Warshall's, over the epsilons."""
+    costs = np.where(np.eye(states), 0, np.inf)
+    for source, target, label, _, weight in edges:
+        costs[source, target] = min(costs[source, target], np.inf if label else weight)
+    for state in range(states):
+        costs = np.minimum(costs, costs[:, state, None] + costs[state])
+    return costs
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_the_best_path_through_random_cycles_of_epsilons(seed):
+    pick = random.Random(seed)
+    states = pick.randint(2, 30)
+    # Each edge's output label is its number, so the outputs spell the path.
+    edges = [
+        (pick.randrange(states), pick.randrange(states), label, e, pick.randint(-3, 40) / 8)
+        for e, label in enumerate(pick.choices([0, 0, 0, 0, 1], k=pick.randint(2, 5) * states), 1)
+    ]
+    text, closure = text_of(edges, {0: 0}), lowest_costs(edges, states)
+    if closure.diagonal().min() < 0:
+        with pytest.raises(ValueError, match="cycle of epsilons whose costs add up to less than 0"):
+            nativeops.parse_fsa(text, epsilons="best")
+        return
+    fsa, best = nativeops.parse_fsa(text, epsilons="best"), closure[edges[0][0]]
+    for frames in range(1, 4):
+        steps = [best[s] + weight + closure[t] for s, t, label, _, weight in edges if label]
+        best = np.min([np.full(states, np.inf), *steps], axis=0)
+        cost, outputs = decode(fsa, np.zeros((frames, 1)))
+        assert cost == best[0]
+        if cost < np.inf:
+            sources, targets, _, _, weights = zip(*(edges[e - 1] for _, e in outputs), strict=True)
+            assert (sum(weights), (*sources, 0)) == (cost, (edges[0][0], *targets))
+
+
+@pytest.mark.parametrize("epsilons", ["sum", "best"])
+@pytest.mark.parametrize("shape", ["chain", "ladder", "exit"])
+def test_long_routes_of_epsilons(shape, epsilons):
+    """A removal that is quadratic in these would take hours."""
+    n = 200_000
+    lines = [f"0 {i} 1 0\n{i} {i + 1} 0 0 0.125" for i in range(1, n + 1)]
+    if shape == "ladder":
+        lines += [f"{i} {i + 2} 0 0 50" for i in range(1, n)]
+    lines += [f"{n + 1}", *[f"{n + 1} 0 2 0"] * (shape == "exit")]
+    fsa = nativeops.parse_fsa("\n".join(lines), epsilons=epsilons)
+    assert fsa.num_edges == (2 * n if shape == "exit" else n)
+    np.testing.assert_allclose(fsa.final_weights, 0.125 * (n + 1 - fsa.final_states), 1e-6)
 
 
 def test_a_removal_above_the_edge_limit_is_refused():
@@ -179,6 +236,26 @@ def test_k2_text():
             nativeops.parse_fsa(text, format="k2")
 
 
+def test_k2_text_that_is_cut_short_is_refused():
+    text = "0 0 0 0\n0 1 1 0\n0 12 -1 0\n1 0 0 0\n12"
+    assert nativeops.parse_fsa(text, format="k2").num_edges == 3
+    for end in range(len(text)):
+        with pytest.raises(ValueError, match=r"line \d"):
+            nativeops.parse_fsa(text[:end], format="k2")
+    with pytest.raises(ValueError, match=r"line 4: .*final state.*cut short"):
+        nativeops.parse_fsa(text[:-2], format="k2")
+    for more in ("\n12", "\n1 1 0 0"):
+        with pytest.raises(ValueError, match=r"line 6: .*must be the last"):
+            nativeops.parse_fsa(text + more, format="k2")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_other_encodings_than_utf_8_are_named(encoding):
+    assert nativeops.parse_fsa("0 1 1 1\n1\n".encode("utf-8-sig")).num_edges == 1
+    with pytest.raises(ValueError, match=r"line 1: .*encoding.*must be UTF-8"):
+        nativeops.parse_fsa("0 1 1 1\n1\n".encode(encoding))
+
+
 def test_sources(tmp_path):
     path = tmp_path / "graph.gz"
     path.write_bytes(gzip.compress(WORDS.encode()))
@@ -215,7 +292,7 @@ def test_a_lexicon_has_the_paths_of_every_reading(silence, rng):
         for b, words in enumerate(transcripts):
             slots = [pauses]
             for word in words:
-                slots += [[(labels, 0) for labels in LEXICON[word]], pauses]
+                slots += [[(labels, 0) for labels in set(map(tuple, LEXICON[word]))], pauses]
             total = -np.inf
             for reading in itertools.product(*slots):
                 hmm = nativeops.hmm_fsa([[k for each, _ in reading for k in each]], None, **costs)
@@ -227,6 +304,11 @@ def test_a_lexicon_has_the_paths_of_every_reading(silence, rng):
         arrays = (fsa.edges, fsa.weights, fsa.start_end_states)
         losses = nativeops.fast_baum_welch(scores, *arrays, None).obs_scores
         assert np.allclose(losses, np.nan_to_num(expected, posinf=0), atol=1e-5)
+
+
+def test_a_pronunciation_that_is_listed_twice_counts_once():
+    fsa = nativeops.lexicon_fsa([["a"]], {"a": [[1, 2], [1, 2]]})
+    assert loss(fsa, np.zeros((2, 3))) == 0
 
 
 def test_a_lexicons_outputs_are_the_words_positions():

@@ -1,5 +1,6 @@
 """The NumPy LSTMs against float64 PyTorch."""
 
+import dataclasses
 import gc
 import pickle
 import weakref
@@ -258,3 +259,20 @@ def test_int8_keeps_the_range_of_a_narrow_input(rng):
     packed = nativeops.pack_lstm_weights(w, w_in=w_in, precision="int8")
     y, exact = nativeops.lstm2(x, packed, training=False).y, nativeops.lstm2(x, w, w_in=w_in).y
     assert np.linalg.norm(y - exact) <= 1.5e-2 * np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("padding", ["lengths", "mask"])
+def test_the_inputs_may_be_reused_before_backward(rng, padding):
+    shapes = {"z": (6, 3, 4), "w": (2, 20), "w_in": (4, 20), "b": (20,), "w_proj": (5, 2)}
+    given = {name: normal(rng, *shape) for name, shape in (shapes | {"y0": (3, 2)}).items()}
+    given[padding] = np.int32([6, 2, 4]) if padding == "lengths" else rng.random((6, 3)) < 0.7
+    stacked = given | {"w": np.concatenate([given["w_in"], given["w"]]), "x": given["z"]}
+    del stacked["z"], stacked["w_in"]
+    results, d_y = (
+        [nativeops.lstm2(**given), nativeops.lstm_lowmem(**stacked)],
+        normal(rng, 6, 3, 2),
+    )
+    expected = [dataclasses.astuple(result.backward(d_y)) for result in results]
+    for array in (*given.values(), *stacked.values()):
+        array[:] = 0
+    np.testing.assert_equal([dataclasses.astuple(r.backward(d_y)) for r in results], expected)

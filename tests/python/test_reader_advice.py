@@ -80,14 +80,22 @@ def test_a_cycle_of_epsilons(read, advice, text, expected):
     assert loss(read(removed)) == pytest.approx(expected, abs=1e-5)
 
 
-@needs_openfst
-def test_a_cycle_of_epsilons_can_go_and_leave_the_words(read):
-    text = "0 0 0 0 0.5\n0 1 1 7 2\n1\n"
-    with pytest.raises(ValueError, match="cycle") as refusal:
-        read(text, epsilons="best")
-    fsa = read(shell(re.search("best path.*`(.+)`", str(refusal.value))[1], text), epsilons="best")
-    best = nativeops.viterbi(np.zeros((1, 1, 1)), fsa, kind="cost")
-    assert (best.cost[0], fsa.outputs(best.edges[:, 0])) == (2, [(0, 7)])
+def test_a_cycle_of_epsilons_whose_sum_is_infinite(read):
+    text = "0 0 0 7\n0 1 1 3 0.5\n1\n"
+    with pytest.raises(ValueError, match=r"remove the epsilon from 0 to 0, .*sum infinite$"):
+        read(text, epsilons="sum")
+    assert loss(read(text.removeprefix("0 0 0 7"), epsilons="sum")) == 0.5
+    (options,) = advised_options(read, text, epsilons="sum")
+    assert nativeops.viterbi(np.zeros((1, 1, 1)), read(text, **options), kind="cost").cost == [0.5]
+
+
+@pytest.mark.parametrize("format", ["openfst", "k2"])
+def test_ragged_labels_and_language_models_are_named(read, format):
+    with pytest.raises(ValueError, match=r"line 1: .*ragged.*k2\.to_str_simple"):
+        read("0 1 5 [ 7 8 ] -0.5\n1 2 -1 [ -1 ] 0\n2\n", format=format)
+    for before in ("", "\n", "Made with a toolkit\n"):
+        with pytest.raises(ValueError, match=r"language model in the ARPA format, not a graph$"):
+            read(before + "\\data\\\nngram 1=2\n\n\\1-grams:\n-1 a -1\n", format=format)
 
 
 def test_a_c_strings_terminator_is_named(read):

@@ -154,7 +154,7 @@ def test_selftest_passes_on_every_path(capsys):
 def test_selftest_catches_a_fault_in_any_operation(capsys, monkeypatch, operation):
     entry = ENTRIES[operation]
     function = entry.function
-    names = entry.outputs.keys() & {"y", "d_w", "loss", "obs_scores", "cost"} or {"d_scores"}
+    names = entry.outputs.keys() & {"y", "w", "d_w", "loss", "obs_scores", "cost"} or {"d_scores"}
 
     def slightly_wrong(context, args):
         status = function(context, args)

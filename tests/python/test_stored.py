@@ -1,4 +1,4 @@
-"""What release 1.0 stored must open in every later one. Add fixtures; never rewrite these."""
+"""What a release stored must open in every later one. Add fixtures; never rewrite these."""
 
 import pickle
 from pathlib import Path
@@ -9,6 +9,7 @@ import pytest
 import nativeops
 
 STORED = Path(__file__).parent / "stored/1.0"
+LATER = STORED.with_name("73cc3aa")
 
 
 def test_pickled_fsa():
@@ -53,3 +54,29 @@ def test_pickled_results_classes_and_functions():
         nativeops.lstm2(z, [[0.1, 0.2, 0.3, 0.4]]).backward(np.ones((3, 1, 1))).d_w,
         atol=1e-6,
     )
+
+
+def test_pickles_of_version_2():
+    fsas = pickle.loads((LATER / "fsas.pickle").read_bytes())
+    best = nativeops.viterbi(np.zeros((2, 1, 2)), fsas["best"], kind="cost")
+    assert (best.cost[0], fsas["best"].outputs(best.edges[:, 0])) == (0.5, [(0, 7)])
+    with pytest.raises(ValueError, match='epsilons="sum"'):
+        fsas["sum"].outputs([0])
+
+    arrays = np.load(LATER / "arrays.npz")
+    weights = {name: arrays[name] for name in ("w", "w_in", "b", "w_proj")}
+    for precision, packed in pickle.loads((LATER / "packed.pickle").read_bytes()).items():
+        fresh = nativeops.pack_lstm_weights(**weights, precision=precision)
+        found, expected = (
+            nativeops.lstm2(arrays["x"], w, training=False).y for w in (packed, fresh)
+        )
+        np.testing.assert_array_equal(found, expected)
+
+
+def test_later_results_and_recordings():
+    stored = pickle.loads((LATER / "results.pickle").read_bytes())
+    assert all(value is getattr(nativeops, name) for name, value in stored["names"].items())
+    assert stored["transducer"].loss[0] == pytest.approx(3.7013, abs=1e-4)
+    d_w_proj = stored["lstm"].backward(np.ones((6, 2, 3))).d_w_proj
+    np.testing.assert_allclose(d_w_proj, stored["gradients"].d_w_proj, atol=1e-5)
+    assert [call.outcome for call in nativeops.replay(LATER / "recording")] == ["agrees"] * 2

@@ -95,3 +95,21 @@ def test_a_bad_argument_is_named(change, error, words):
     for function in (nativeops.transducer_loss, nativeops.transducer_align):
         with pytest.raises(error, match=words):
             function(**given)
+
+
+def test_a_negative_blank_counts_from_the_labels(rng):
+    rows, scores, targets = normal(rng, 1, 4, 3, 6), normal(rng, 5, 1, 4), [[1, 2]]
+    joiner = rows[:, :, 0], rows[:, 0], normal(rng, 4, 6), None
+    for call in (
+        lambda **o: (
+            nativeops.transducer_loss(rows, targets, kind="cost", durations=[0, 1], **o).loss
+        ),
+        lambda **o: nativeops.transducer_align(rows[..., :4], targets, kind="cost", **o).cost,
+        lambda **o: nativeops.joint_transducer_loss(*joiner, targets, **o).loss,
+        lambda **o: nativeops.ctc_loss(scores, targets, None, None, kind="cost", **o).loss,
+        lambda **o: nativeops.ctc_align(scores, targets, kind="cost", **o).labels.tolist(),
+        lambda **o: nativeops.align_words(scores[:, 0], targets, kind="cost", **o),
+    ):
+        assert call(blank=-1) == call(blank=3) != call(blank=-4) == call(blank=0)
+        with pytest.raises(ValueError, match="blank is -5"):
+            call(blank=-5)

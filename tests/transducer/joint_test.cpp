@@ -101,7 +101,7 @@ TEST_CASE("joint: a confident model's small gradients keep their accuracy", "[tr
   }
 }
 
-TEST_CASE("joint: a sequence that is not finite leaves the others' gradients",
+TEST_CASE("joint: a NaN reaches its own sequence's gradients and the parameters'",
           "[transducer][short]") {
   for (int32_t seed = 0; seed < 4; ++seed) {
     Random random(seed);
@@ -115,7 +115,14 @@ TEST_CASE("joint: a sequence that is not finite leaves the others' gradients",
     std::fill_n(&expected.arrays["d_encoder"](1, 0, 0), joint.lattice.length(1) * 19, kNan);
     std::fill_n(&expected.arrays["d_predictor"](1, 0, 0), (joint.lattice.target_len(1) + 1) * 19,
                 kNan);
+    JointCase left_out = joint;
+    left_out.lattice.d_loss(1) = 0;
+    const Array d_weight = expected["d_weight"];
+    for (const char* name : {"d_weight", "d_bias"}) {
+      std::ranges::fill(expected.arrays[name].values, kNan);
+    }
     for (const Backend& backend : kernel_backends()) {
+      expect_close(joint_call(backend, true, left_out).results(), "d_weight", d_weight, 2e-5);
       const Results actual = joint_call(backend, true, joint).results();
       for (const auto& [name, array] : actual.arrays)
         expect_close(actual, name, expected[name], 2e-5);

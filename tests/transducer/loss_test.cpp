@@ -285,7 +285,7 @@ TEST_CASE("transducer: each bad option is named", "[transducer][host]") {
   };
   expect_bad([](Args& a) { a.scores.shape[2] = 2; }, NOPS_ERROR_SHAPE, {"scores", "L+1", "L = 3"});
   expect_bad([](Args& a) { a.kind = 0; }, NOPS_ERROR_VALUE, {"kind"});
-  expect_bad([](Args& a) { a.blank = -1; }, NOPS_ERROR_INDEX, {"blank"});
+  expect_bad([](Args& a) { a.blank = -99; }, NOPS_ERROR_INDEX, {"blank"});
   expect_bad([](Args& a) { a.blank = 3; }, NOPS_ERROR_INDEX, {"blank", "D = 3"});
   expect_bad([](Args& a) { a.monotonic = 1; }, NOPS_ERROR_VALUE, {"monotonic", "durations"});
   expect_bad([](Args& a) { a.durations.shape[0] = 0; }, NOPS_ERROR_SHAPE, {"durations"});

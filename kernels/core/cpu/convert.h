@@ -29,9 +29,9 @@ HWY_INLINE void store_narrowed(Vec values, AnyRow row, int64_t i) {
   if (row.dtype == Dtype::kFloat16) {
     return hn::StoreU(hn::DemoteTo(Halves(), values), Halves(), row.as<hwy::float16_t>() + i);
   }
-  // Highway's own demotion truncates in older versions. A NaN that came from a bfloat16 or from
-  // arithmetic has no low bits to carry, and so stays one.
-  const auto bits = hn::BitCast(Words(), values);
+  // Highway's own demotion truncates in older versions. Rounding could carry a NaN's payload into
+  // its exponent and sign, so every NaN first becomes the one without a payload.
+  const auto bits = hn::BitCast(Words(), hn::IfThenElse(values == values, values, splat(kNan)));
   const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(Words(), 1));
   const auto rounded = hn::ShiftRight<16>(bits + odd + hn::Set(Words(), 0x7fff));
   hn::StoreU(hn::DemoteTo(HalfWords(), hn::BitCast(Ints(), rounded)), HalfWords(),

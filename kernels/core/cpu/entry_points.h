@@ -7,8 +7,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace nops::cpu::NOPS_SIMD {
 
-void lstm_pack(const LstmWeights& weights, const LstmPanels& panels, Range vectors,
-               Range output_vectors);
+void pack_panels(const ForwardMatrix& matrix, Range vectors);
 void lstm_forward(const LstmParams& p, const LstmWork& work, LstmSplit split, const Team& team);
 void lstm_backward(const LstmParams& p, const LstmWork& work, LstmSplit split, const Team& team);
 // The gradients of the weights and of x from one span's d_gates. Waits for the team before it reads

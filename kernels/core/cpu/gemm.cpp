@@ -19,14 +19,14 @@ void multiply_block(const float* const* a, const Product& block) {
   for (int64_t column = 0; column < whole; column += kPanelColumns) {
     const int64_t width = std::min(kPanelColumns, whole - column);
     for (int64_t j = 0; j < width; j += kLanes) {
-      pack_strip(block.b.from(0, column + j), block.depth, kLanes, weights + j, width);
+      pack_vectors(block.b.from(0, column + j), block.depth, kLanes, weights + j, width);
     }
     multiply_panel(a, block.rows, {weights, block.depth, width / kLanes}, c, column,
                    block.accumulate);
   }
   const int64_t rest = block.columns - whole;
   if (rest == 0) return;
-  pack_strip(block.b.from(0, whole), block.depth, rest, weights, kLanes);
+  pack_vectors(block.b.from(0, whole), block.depth, rest, weights, kLanes);
   HWY_ALIGN float last[kBlockRows][kLanes];
   for (int64_t r = 0; r < block.rows; ++r) {
     c[r] = last[r];
@@ -57,7 +57,7 @@ void gemm(const Product& product) {
     for (int64_t k = 0; k < p.depth; k += kBlockDepth) {
       const int64_t depth = std::min(kBlockDepth, p.depth - k);
       for (int64_t j = 0; j < depth; j += kLanes) {
-        pack_strip(p.a.from(row, k + j), rows, depth - j, a_block + j, kBlockDepth);
+        pack_vectors(p.a.from(row, k + j), rows, depth - j, a_block + j, kBlockDepth);
       }
       multiply_block(
           a, {rows, p.columns, depth, {}, p.b.from(k, 0), p.c.from(row, 0), p.accumulate || k > 0});

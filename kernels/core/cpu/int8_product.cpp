@@ -1,26 +1,27 @@
-// Rows times an int8 panel:
+// Rows times a matrix that is packed as int8, where a[r][k] is a row's value times factor[k]:
 //
 //   q[r][k] = round(a[r][k] / s[r]),  s[r] = max |a[r]| / 127
-//   c[r][j] = s[r] scale[j] (the sum over k of q[r][k] weights[k][j])
+//   c[r][j] = s[r] scale[j] (the sum over k of q[r][k] level[k][j])
 //
 // The sum is exact, so it is the same on every path, with or without dot-product instructions.
 // A lane holds one column, and takes four values of k at a time: a *quad*.
 //
-// AVX2 multiplies unsigned by signed bytes, and adds each pair of products in 16 bits. Its weights
-// have 128 added, and its sums start without that. A pair could still saturate if its two values of
-// q add up to more than 128 in magnitude. Few do, and their quads are *split*: the first and third
-// values stay in the row, and the other two are multiplied afterwards.
+// The levels are stored with 128 added, since x86 multiplies unsigned by signed bytes, and the sums
+// start without what that adds. AVX2 adds each pair of products in 16 bits, which could saturate if
+// the two values of q add up to more than 128 in magnitude. Few do, and their quads are *split*:
+// the first and third values stay in the row, and the other two are multiplied afterwards.
 #include "kernels/core/cpu/int8_product.h"
 
 #include <bit>
 #include <span>
 #include <utility>
 
+#include "kernels/core/cpu/convert.h"
 #include "kernels/core/cpu/dot_products.h"
 #include "kernels/core/cpu/team.h"
 
 #if defined(__aarch64__)
-// Each vector register's number: older assemblers take sdot only in a build for CPUs that have it.
+// Each vector register's number: older assemblers take udot only in a build for CPUs that have it.
 asm(".irp n, "
     "0,1,2,3,4,5,6,7,8,9,10,11,12,13,14,15,16,17,18,19,20,21,22,23,24,25,26,27,28,29,30,31\n"
     ".equ .Lnumber_v\\n, \\n\n"
@@ -34,9 +35,11 @@ namespace {
 using IntVec = hn::Vec<Ints>;
 
 constexpr bool kIsWide = HWY_TARGET != HWY_AVX2 && HWY_TARGET != HWY_SCALAR;  // 32 registers
-// VNNI multiplies unsigned by signed bytes, so the rows get 128 added, which the sums start
-// without.
-constexpr bool kDotIsUnsigned = HWY_TARGET == HWY_AVX3;
+// NEON's dot product takes two unsigned factors, so there the rows get 128 added too.
+constexpr bool kDotHasUnsignedRows = kIsWide && HWY_TARGET != HWY_AVX3;
+
+// Without an instruction for unsigned bytes, the weights lose their 128 as they are loaded.
+constexpr bool has_signed_weights(bool has_dot) { return !has_dot && !kSplitsQuads; }
 
 // sum + the four products of a's and w's bytes, in each lane. The dot-product instructions are
 // written out, so that the rest of the path stays within what each of its CPUs has.
@@ -44,7 +47,7 @@ template <bool HasDot>
 HWY_INLINE IntVec add_products(IntVec sum, IntVec a, IntVec w) {
 #if HWY_TARGET == HWY_AVX3
   if (HasDot) {
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(w.raw));
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum.raw) : "v"(w.raw), "v"(a.raw));
     return sum;
   }
   // With a's sign moved to w, a pair of products stays below 2^15 and cannot saturate.
@@ -66,8 +69,8 @@ HWY_INLINE IntVec add_products(IntVec sum, IntVec a, IntVec w) {
   return sum;
 #else
   if (HasDot) {
-    // sdot %0.4s, %1.16b, %2.16b
-    asm(".inst 0x4e809400 | .Lnumber_%0 | (.Lnumber_%1 << 5) | (.Lnumber_%2 << 16)"
+    // udot %0.4s, %1.16b, %2.16b
+    asm(".inst 0x6e809400 | .Lnumber_%0 | (.Lnumber_%1 << 5) | (.Lnumber_%2 << 16)"
         : "+w"(sum.raw)
         : "w"(a.raw), "w"(w.raw));
     return sum;
@@ -86,23 +89,34 @@ struct QuantisedRows {
   const QuantisedRow* rows;
 };
 
+// One vector of each block.
+struct Int8Panel {
+  const float* weights;
+  StripReader strips;
+  int64_t quads;
+};
+
 template <bool HasDot, int Rows>
-HWY_INLINE void multiply_tile(QuantisedRows a, const Panel& panel, float* const* c,
-                              int64_t column) {
-  const int64_t quads = ceil_div(panel.depth, 4);
-  const float* scales = panel.weights + quads * kPanelColumns;
-  const auto integers = [](const float* at) NOPS_LAMBDA { return hn::BitCast(Ints(), load(at)); };
+HWY_INLINE void multiply_tile(QuantisedRows a, Int8Panel panel, float* const* c, int64_t column) {
+  const auto words = [&](int64_t step, int j) NOPS_LAMBDA {
+    return load(panel.weights + step * kStripColumns + panel.strips.offset_of(j));
+  };
+  const auto weights = [&](int64_t quad, int j) NOPS_LAMBDA {
+    const IntVec stored = hn::BitCast(Ints(), words(quad, j));
+    const IntVec added = hn::Set(Ints(), static_cast<int32_t>(0x80808080));
+    return has_signed_weights(HasDot) ? hn::Xor(stored, added) : stored;
+  };
   IntVec sum[Rows][kPanelVectors];
-#pragma GCC unroll 4
-  for (int j = 0; j < kPanelVectors; ++j) {
-    const IntVec first =
-        HasDot && kDotIsUnsigned ? integers(scales + kPanelColumns + j * kLanes) : hn::Zero(Ints());
 #pragma GCC unroll 6
-    for (int r = 0; r < Rows; ++r)
-      sum[r][j] = kHasUnsignedWeights ? hn::Set(Ints(), a.rows[r].first_sum) : first;
+  for (int r = 0; r < Rows; ++r) {
+#pragma GCC unroll 4
+    for (int j = 0; j < kPanelVectors; ++j) {
+      sum[r][j] = hn::Set(Ints(), has_signed_weights(HasDot) ? 0 : a.rows[r].first_sum);
+      if (HasDot && kDotHasUnsignedRows)
+        sum[r][j] += hn::BitCast(Ints(), words(panel.quads + 1, j));
+    }
   }
-  const float* weights = panel.weights;
-  for (int64_t quad = 0; quad < quads; ++quad, weights += kPanelColumns) {
+  for (int64_t quad = 0; quad < panel.quads; ++quad) {
 #pragma GCC unroll 6
     for (int r = 0; r < Rows; ++r) {
       int32_t four = 0;
@@ -110,29 +124,31 @@ HWY_INLINE void multiply_tile(QuantisedRows a, const Panel& panel, float* const*
       const IntVec left = hn::Set(Ints(), four);
 #pragma GCC unroll 4
       for (int j = 0; j < kPanelVectors; ++j) {
-        sum[r][j] = add_products<HasDot>(sum[r][j], left, integers(weights + j * kLanes));
+        sum[r][j] = add_products<HasDot>(sum[r][j], left, weights(quad, j));
       }
     }
   }
 #pragma GCC unroll 6
   for (int r = 0; r < Rows; ++r) {
     const QuantisedRow row = a.rows[r];
-    if constexpr (kHasUnsignedWeights) {
+    if constexpr (kSplitsQuads) {
       for (const SplitQuad split : std::span(row.splits_begin, row.splits_end)) {
         const uint32_t four = uint32_t{split.second} << 8 | uint32_t{split.fourth} << 24;
         const IntVec left = hn::Set(Ints(), static_cast<int32_t>(four));
-        weights = panel.weights + split.quad * kPanelColumns;
 #pragma GCC unroll 4
         for (int j = 0; j < kPanelVectors; ++j) {
-          sum[r][j] = add_products<HasDot>(sum[r][j], left, integers(weights + j * kLanes));
+          sum[r][j] = add_products<HasDot>(sum[r][j], left, weights(split.quad, j));
         }
       }
     }
+    Vec scaled[kPanelVectors];
 #pragma GCC unroll 4
     for (int j = 0; j < kPanelVectors; ++j) {
-      const Vec scaled = hn::ConvertTo(Floats(), sum[r][j]) * load(scales + j * kLanes);
-      store(scaled * splat(row.scale), c[r] + column + j * kLanes);
+      scaled[j] = hn::ConvertTo(Floats(), sum[r][j]) * words(panel.quads, j) * splat(row.scale);
     }
+    StripReader::sort_by_block(scaled);
+#pragma GCC unroll 4
+    for (int j = 0; j < kPanelVectors; ++j) store(scaled[j], c[r] + column + j * kLanes);
   }
 }
 
@@ -141,7 +157,7 @@ constexpr int most_rows(bool has_dot) { return has_dot ? 6 : kIsWide ? 4 : 2; }
 
 // In tiles of nearly equal height: first those that have Rows, then the shorter ones.
 template <bool HasDot, int Rows = most_rows(HasDot)>
-void multiply_tiles(const QuantisedRows& a, Range rows, const Panel& panel, float* const* c,
+void multiply_tiles(const QuantisedRows& a, Range rows, const Int8Panel& panel, float* const* c,
                     int64_t column) {
   const int64_t tall_tiles = rows.size() - ceil_div(rows.size(), Rows) * (Rows - 1);
   for (int64_t tile = 0; tile < tall_tiles; ++tile, rows.begin += Rows) {
@@ -157,11 +173,9 @@ void multiply_tiles(const QuantisedRows& a, Range rows, const Panel& panel, floa
 // Lists a row's split quads from `splits` on, and takes their second and fourth values out of it.
 void split_quads(uint8_t* bytes, int64_t pitch, SplitQuad* splits, QuantisedRow& row) {
   row.splits_begin = splits;
-  IntVec sum = hn::Zero(Ints());
   for (int64_t k = 0; k < pitch; k += 4 * kLanes) {
     const __m256i values = _mm256_load_si256(reinterpret_cast<const __m256i*>(bytes + k));
     const __m256i pairs = _mm256_maddubs_epi16(_mm256_set1_epi8(1), values);
-    sum += IntVec{_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))};
     const IntVec too_large{_mm256_cmpgt_epi16(_mm256_abs_epi16(pairs), _mm256_set1_epi16(128))};
     const auto is_split = _mm256_castsi256_ps((too_large != hn::Zero(Ints())).raw);
     for (uint32_t lanes = _mm256_movemask_ps(is_split); lanes != 0; lanes &= lanes - 1) {
@@ -171,7 +185,6 @@ void split_quads(uint8_t* bytes, int64_t pitch, SplitQuad* splits, QuantisedRow&
     }
   }
   row.splits_end = splits;
-  row.first_sum = -128 * hn::GetLane(hn::SumOfLanes(Ints(), sum));
 }
 #endif
 
@@ -180,39 +193,51 @@ bool uses_dot() { return kIsWide && has_dot_products(); }
 }  // namespace
 
 void LeftRows::quantise() {
-  // Adding it rounds to an integer, which the low byte then holds.
-  const Vec rounding = splat(0x1.8p23F + (kDotIsUnsigned && uses_dot() ? 128 : 0));
-  const hn::Rebind<uint8_t, Floats> narrow;
+  const int64_t depth = matrix_.depth;
   const int64_t pitch = pitch_for(depth);
-  for (int64_t r = 0; r < count; ++r) {
+  const auto values_at = [&](int64_t r, int64_t k) NOPS_LAMBDA {
+    return load_first(rows_[r] + k, depth - k) * load(matrix_.row_factors + k);
+  };
+  for (int64_t r = 0; r < count_; ++r) {
     Vec largest = splat(0x1p-100F);  // so that its reciprocal is finite
     Vec poison = splat(0);           // NaN if a value is not finite
     for (int64_t k = 0; k < depth; k += kLanes) {
-      const Vec values = load_first(rows[r] + k, depth - k);
+      const Vec values = values_at(r, k);
       largest = hn::Max(largest, hn::Abs(values));
       poison = hn::MulAdd(values, splat(0), poison);
     }
     quantised_[r].scale = max_of_lanes(largest) / 127 + sum_of_lanes(poison);
   }
-  for (int64_t r = 0; r < count; ++r) {
+  const int32_t added = kDotHasUnsignedRows && uses_dot() ? 128 : 0;
+  // Adding it rounds to an integer, which the low byte then holds.
+  const Vec rounding = splat(0x1.8p23F + static_cast<float>(added));
+  const hn::Rebind<uint8_t, Floats> narrow;
+  for (int64_t r = 0; r < count_; ++r) {
     const Vec factor = splat(1 / quantised_[r].scale);
+    hn::Vec<Words> levels = hn::Zero(Words());  // their sum, modulo 2^32
     for (int64_t k = 0; k < pitch; k += kLanes) {
-      const Vec rounded = load_first(rows[r] + k, depth - k) * factor + rounding;
+      const auto rounded = hn::BitCast(Words(), values_at(r, k) * factor + rounding);
+      levels += rounded - hn::BitCast(Words(), rounding);
       const IntVec low = hn::And(hn::BitCast(Ints(), rounded), hn::Set(Ints(), 0xff));
       hn::StoreU(hn::DemoteTo(narrow, low), narrow, bytes_ + r * pitch + k);
     }
+    const uint32_t sum = hn::GetLane(hn::SumOfLanes(Words(), levels)) + added * round_up(depth, 4);
+    quantised_[r].first_sum = static_cast<int32_t>(-128U * sum);
   }
 #if HWY_TARGET == HWY_AVX2
-  for (int64_t r = 0; r < count; ++r) {
+  for (int64_t r = 0; r < count_; ++r) {
     split_quads(bytes_ + r * pitch, pitch, splits_ + r * pitch / 4, quantised_[r]);
   }
 #endif
 }
 
-void LeftRows::multiply_int8(const Panel& panel, float* const* c, int64_t column) const {
-  const QuantisedRows a = {bytes_, pitch_for(depth), quantised_};
-  if (uses_dot()) return multiply_tiles<kIsWide>(a, {0, count}, panel, c, column);
-  multiply_tiles<false>(a, {0, count}, panel, c, column);
+void LeftRows::multiply_int8(int64_t vector, float* const* c, int64_t column) const {
+  const QuantisedRows a = {bytes_, pitch_for(matrix_.depth), quantised_};
+  const StripReader strips = {matrix_.strip_words()};
+  const Int8Panel panel = {matrix_.strips + strips.start_of(vector), strips,
+                           ceil_div(matrix_.depth, 4)};
+  if (uses_dot()) return multiply_tiles<kIsWide>(a, {0, count_}, panel, c, column);
+  multiply_tiles<false>(a, {0, count_}, panel, c, column);
 }
 
 }  // namespace nops::cpu::NOPS_SIMD

@@ -1,11 +1,13 @@
-// The panel product for weights of any precision. For int8 the rows are quantised too, each with a
-// scale of its own, once for all the panels that they multiply.
+// The product with a packed matrix of any precision. For int8 the rows are quantised too, each with
+// a scale of its own, once for all the panels that they multiply.
 #pragma once
 
 #include "kernels/core/cpu/panel_product.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace nops::cpu::NOPS_SIMD {
+
+inline constexpr bool kSplitsQuads = HWY_TARGET == HWY_AVX2;  // see int8_product.cpp
 
 // The second and fourth of a row's four values at k = 4 quad, where they are multiplied apart.
 struct SplitQuad {
@@ -17,8 +19,7 @@ struct SplitQuad {
 // What a row has besides its bytes.
 struct QuantisedRow {
   float scale;
-  // The rest serves only unsigned weights.
-  int32_t first_sum;  // takes their added 128 out again
+  int32_t first_sum;  // takes out the 128 that the weights have added
   const SplitQuad* splits_begin;
   const SplitQuad* splits_end;
 };
@@ -31,30 +32,28 @@ class LeftRows {
     return std::min(kBatchRows, kMostInt8Depth / pitch_for(depth));
   }
 
-  LeftRows(const float* const* each, int64_t row_count, int64_t row_depth, Precision held)
-      : rows(each), count(row_count), depth(row_depth), precision(held) {
-    if (precision == Precision::kInt8) quantise();
+  LeftRows(const float* const* rows, int64_t count, const PackedMatrix& matrix)
+      : rows_(rows), count_(count), matrix_(matrix) {
+    if (matrix.precision == Precision::kInt8) quantise();
   }
 
-  // c[r][column + j] = the sum over k of rows[r][k] weights[k][j].
-  void multiply(const Panel& panel, float* const* c, int64_t column) const {
-    if (panel.precision == Precision::kInt8) return multiply_int8(panel, c, column);
-    multiply_panel(rows, count, panel, c, column, false);
+  // As multiply_packed.
+  void multiply(int64_t vector, float* const* c, int64_t column) const {
+    if (matrix_.precision == Precision::kInt8) return multiply_int8(vector, c, column);
+    multiply_packed(rows_, count_, matrix_, vector, c, column);
   }
-
-  const float* const* const rows;
-  const int64_t count;
-  const int64_t depth;
-  const Precision precision;  // of the weights that they multiply
 
  private:
   // Whole vectors of what reads or writes a row's bytes.
-  static int64_t pitch_for(int64_t depth) { return round_up(depth, kHasUnsignedWeights ? 32 : 16); }
+  static int64_t pitch_for(int64_t depth) { return round_up(depth, kSplitsQuads ? 32 : 16); }
   void quantise();
-  void multiply_int8(const Panel& panel, float* const* c, int64_t column) const;
+  void multiply_int8(int64_t vector, float* const* c, int64_t column) const;
 
+  const float* const* rows_;
+  int64_t count_;
+  const PackedMatrix& matrix_;
   QuantisedRow quantised_[kBatchRows];
-  SplitQuad splits_[kHasUnsignedWeights ? kMostInt8Depth / 4 : 1];
+  SplitQuad splits_[kSplitsQuads ? kMostInt8Depth / 4 : 1];
   HWY_ALIGN uint8_t bytes_[kMostInt8Depth];
 };
 

@@ -10,8 +10,6 @@ namespace nops::cpu {
 
 struct KernelTable {
   int32_t lanes;
-  bool has_unsigned_weights;  // in int8: see precision.h
-  void (*lstm_pack)(const LstmWeights&, const LstmPanels&, Range vectors, Range output_vectors);
   void (*lstm_forward)(const LstmParams&, const LstmWork&, LstmSplit, const Team&);
   void (*lstm_backward)(const LstmParams&, const LstmWork&, LstmSplit, const Team&);
   void (*multiply)(const Product&, ExternalMultiply);

@@ -173,8 +173,10 @@ __global__ void __launch_bounds__(kEdgeThreads)
   for (int64_t e = first_item(); e < fsa.edges; e += item_stride()) {
     double gradient = shared && work.first_sequence > 0 ? work.shared_counts[0][e] : 0.0;
     for (int64_t member = first; member < end; ++member) {
-      if (work.sequence[member]->status != kOk) continue;
-      gradient += scale_of(params, work.first_sequence + member) * work.counts[member][e];
+      const int32_t status = work.sequence[member]->status;
+      const double scale = scale_of(params, work.first_sequence + member);
+      if (status == kOk) gradient += scale * work.counts[member][e];
+      if (status == kNotFinite && scale != 0) gradient = NAN;
     }
     if (shared) work.shared_counts[0][e] = gradient;
     params.d_weights[fsa.arrival_edge[e]] = static_cast<float>(gradient);

@@ -7,16 +7,14 @@
 HWY_BEFORE_NAMESPACE();
 namespace nops::cpu::NOPS_SIMD {
 
-// Ranges that are cut at multiples of kPanelVectors lie as they would in one range of all columns.
 struct ColumnPanels {
   float* weights;  // of the whole matrix
   int64_t depth;
   Range vectors;
-  Precision precision = Precision::kFloat32;
 
   [[nodiscard]] Panel panel(int64_t first_vector) const {
-    return {weights + first_vector * kLanes * stored_depth(depth, precision), depth,
-            std::min(kPanelVectors, vectors.end - first_vector), precision};
+    return {weights + first_vector * kLanes * depth, depth,
+            std::min(kPanelVectors, vectors.end - first_vector)};
   }
 
   // Packs some rows of `from`, which is (depth, columns).
@@ -27,27 +25,19 @@ struct ColumnPanels {
         const int64_t in_panel = (v - vectors.begin) % kPanelVectors;
         const Panel to = panel(v - in_panel);
         const int64_t width = to.vectors * kLanes;
-        pack_strip(from.from(k, v * kLanes), std::min(run, rows.end - k), columns - v * kLanes,
-                   const_cast<float*>(to.weights) + k * width + in_panel * kLanes, width);
+        pack_vectors(from.from(k, v * kLanes), std::min(run, rows.end - k), columns - v * kLanes,
+                     const_cast<float*>(to.weights) + k * width + in_panel * kLanes, width);
       }
-    }
-  }
-
-  // Calls visit(panel, its first column) on each.
-  template <class Visit>
-  HWY_INLINE void for_each(bool descending, const Visit& visit) const {
-    const int64_t panels = ceil_div(vectors.size(), kPanelVectors);
-    for (int64_t n = 0; n < panels; ++n) {
-      const int64_t v = vectors.begin + (descending ? panels - 1 - n : n) * kPanelVectors;
-      visit(panel(v), v * kLanes);
     }
   }
 
   // c[r] = a[r] times the matrix, in these columns. It writes whole vectors.
   void multiply(const float* const* a, int64_t rows, float* const* c, bool descending) const {
-    for_each(descending, [&](const Panel& each, int64_t column) {
-      multiply_panel(a, rows, each, c, column, false);
-    });
+    const int64_t panels = ceil_div(vectors.size(), kPanelVectors);
+    for (int64_t n = 0; n < panels; ++n) {
+      const int64_t v = vectors.begin + (descending ? panels - 1 - n : n) * kPanelVectors;
+      multiply_panel(a, rows, panel(v), c, v * kLanes, false);
+    }
   }
 };
 

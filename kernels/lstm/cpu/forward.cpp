@@ -9,13 +9,6 @@ HWY_BEFORE_NAMESPACE();
 namespace nops::cpu::NOPS_SIMD {
 namespace {
 
-HWY_INLINE Gates load_z(const LstmParams& p, const Row& row, int64_t cell) {
-  const float* z = p.z.row(row.frame, row.sequence) + cell;
-  const int64_t count = p.cells - cell;
-  return {load_first(z + p.gates.g * p.cells, count), load_first(z + p.gates.i * p.cells, count),
-          load_first(z + p.gates.f * p.cells, count), load_first(z + p.gates.o * p.cells, count)};
-}
-
 void step(const LstmThread& thread, const RowBatch& batch, bool descending) {
   const LstmParams& p = thread.p;
   const LstmWork& work = thread.work;
@@ -27,7 +20,8 @@ void step(const LstmThread& thread, const RowBatch& batch, bool descending) {
   const auto finish = [&](int64_t vector, const Row& row, const Gates& product) NOPS_LAMBDA {
     const int64_t cell = vector * kLanes;
     const int64_t count = p.cells - cell;
-    const Gates input = p.has_x ? thread.projected_x(vector, row) : load_z(p, row, cell);
+    const Gates input = p.has_x ? thread.projected_x(vector, row)
+                                : thread.gates_in(p.z.row(row.frame, row.sequence), cell);
     const Gates gates = activate(add_gates(input, product));
     float* state = work.cell_state + row.sequence * work.padded_cells + cell;
     const Vec previous = load_first(state, count);
@@ -64,17 +58,20 @@ void project_outputs(const LstmThread& thread, const RowBatch& batch, bool desce
     cell_outputs[r] = thread.work.cell_outputs.row(batch.rows[r].sequence);
     out[r] = products[r];
   }
-  const LstmPanels& panels = thread.work.panels;
-  const LeftRows rows(cell_outputs, batch.count, p.cells, panels.precision);
-  const ColumnPanels w_proj = {panels.w_proj, p.cells, thread.output_vectors, panels.precision};
-  w_proj.for_each(descending, [&](const Panel& panel, int64_t column) NOPS_LAMBDA {
-    rows.multiply(panel, out, 0);
-    const Range columns = {0, std::min(kPanelColumns, p.output_width - column)};
-    for (int64_t r = 0; r < batch.count; ++r) {
-      const Row& row = batch.rows[r];
-      LstmThread::copy_columns(products[r], p.y.row(row.frame, row.sequence) + column, columns);
+  const ForwardMatrix& w_proj = thread.work.w_proj;
+  const Products rows(cell_outputs, batch.count, w_proj);
+  const Range own = thread.projection_vectors;
+  for (int64_t n = 0; n < own.size(); ++n) {
+    const int64_t v = descending ? own.end - 1 - n : own.begin + n;
+    rows.multiply(v, out, 0);
+    for (int64_t block = 0; block < 4; ++block) {
+      const Range columns = w_proj.plain.columns_of(block, v * kLanes);
+      for (int64_t r = 0; r < batch.count; ++r) {
+        float* y = p.y.row(batch.rows[r].frame, batch.rows[r].sequence);
+        store_first(load(products[r] + block * kLanes), y + columns.begin, columns.size());
+      }
     }
-  });
+  }
 }
 
 void run_window(const LstmThread& thread, Range visits) {

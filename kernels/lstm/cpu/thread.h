@@ -22,6 +22,32 @@ struct RowBatch {
   Row rows[kBatchRows];
 };
 
+// Some rows, to be multiplied by one panel after another of a matrix.
+class Products {
+ public:
+  Products(const float* const* rows, int64_t count, const ForwardMatrix& matrix)
+      : rows_(rows), count_(count), matrix_(matrix), for_packed_(rows, count, matrix.packed) {}
+
+  // c[r] + column = row r times the panel of one vector of cells.
+  HWY_INLINE void multiply(int64_t vector, float* const* c, int64_t column) const {
+    if (matrix_.packed.strips != nullptr) return for_packed_.multiply(vector, c, column);
+    const int64_t depth = matrix_.plain.depth;
+    if (matrix_.panels != nullptr) {
+      const Panel panel = {matrix_.panels + vector * depth * kPanelColumns, depth};
+      return multiply_panel(rows_, count_, panel, c, column, false);
+    }
+    for (int64_t r = 0; r < count_; ++r) {
+      multiply_unpacked(rows_[r], matrix_.plain, vector, c[r] + column);
+    }
+  }
+
+ private:
+  const float* const* rows_;
+  int64_t count_;
+  const ForwardMatrix& matrix_;
+  LeftRows for_packed_;
+};
+
 class LstmThread {
  public:
   LstmThread(const LstmParams& params, const LstmWork& lstm_work, LstmSplit split, const Team& all)
@@ -30,10 +56,9 @@ class LstmThread {
         team(all),
         split_(split),
         group_(all.rank / split.members),
-        vectors(own_vectors(p.cells, 1)),
-        // Packed w_proj serves any split, so forward divides it by whole panels.
-        output_vectors(
-            own_vectors(p.output_width, p.has_w_proj && !p.backward ? kPanelVectors : 1)),
+        vectors(own_vectors(p.cells)),
+        output_vectors(own_vectors(p.output_width)),
+        projection_vectors(own_vectors(work.w_proj.plain.cells())),
         cells(columns_of(vectors, p.cells)),
         outputs(columns_of(output_vectors, p.output_width)) {}
 
@@ -45,9 +70,9 @@ class LstmThread {
   LstmSplit split_;
   int32_t group_;
 
-  [[nodiscard]] Range own_vectors(int64_t width, int64_t grain) const {
+  [[nodiscard]] Range own_vectors(int64_t width) const {
     if (group_ >= split_.groups) return {};
-    return share(ceil_div(width, kLanes), team.rank % split_.members, split_.members, grain);
+    return share(ceil_div(width, kLanes), team.rank % split_.members, split_.members);
   }
   static Range columns_of(Range some_vectors, int64_t width) {
     return {std::min(some_vectors.begin * kLanes, width),
@@ -55,13 +80,16 @@ class LstmThread {
   }
 
  public:
-  const Range vectors;         // of cells
-  const Range output_vectors;  // of h; without a projection, the same
+  const Range vectors;             // of cells
+  const Range output_vectors;      // of h; without a projection, the same
+  const Range projection_vectors;  // of w_proj's panels, in forward
   const Range cells;
   const Range outputs;  // columns of h
 
   // A thread that the split leaves over.
-  [[nodiscard]] bool is_idle() const { return vectors.size() == 0 && output_vectors.size() == 0; }
+  [[nodiscard]] bool is_idle() const {
+    return vectors.size() + output_vectors.size() + projection_vectors.size() == 0;
+  }
 
   // Sequences are dealt out by length, back and forth, so groups stay even on every frame.
   [[nodiscard]] bool owns(int64_t sequence) const {
@@ -73,15 +101,16 @@ class LstmThread {
   void wait_for_group() const { team.wait_in_group(group_, split_.members); }
 
   // The threads that own the same cells share the packing. This is this thread's part of `all`.
-  [[nodiscard]] Range packing_share(Range all, int64_t grain = 1) const {
+  [[nodiscard]] Range packing_share(Range all) const {
     if (is_idle()) return {};
-    const Range part = share(all.size(), group_, split_.groups, grain);
+    const Range part = share(all.size(), group_, split_.groups);
     return {all.begin + part.begin, all.begin + part.end};
   }
 
   void pack_own_panels() const {
-    lstm_pack({p.gates, p.cells, p.input_width, p.output_width, p.w, p.w_in, p.w_proj, p.b},
-              work.panels, packing_share(vectors), packing_share(output_vectors, kPanelVectors));
+    pack_panels(work.w, packing_share(vectors));
+    pack_panels(work.w_in, packing_share(vectors));
+    pack_panels(work.w_proj, packing_share(projection_vectors));
   }
 
   // Calls visit(batch) on the group's rows of some visits within one window, in order.
@@ -91,7 +120,7 @@ class LstmThread {
     batch.count = 0;
     const int64_t capacity =
         LeftRows::capacity(std::max({p.input_width, p.output_width, p.has_w_proj ? p.cells : 0}),
-                           work.panels.precision);
+                           work.w.packed.precision);
     for (int64_t v = visits.begin; v < visits.end; ++v) {
       const int64_t first_position = v % work.window_visits * p.sequences;
       for (int64_t row = work.rows.begin[v]; row < work.rows.begin[v + 1]; ++row) {
@@ -141,18 +170,12 @@ class LstmThread {
     return h_at(work.rows.previous_frame[row.number], row.sequence);
   }
 
-  // c[r] + column = the rows times one vector of cells of w or w_in, which has these panels.
-  HWY_INLINE void multiply_gates(const LeftRows& rows, Matrix<const float> w, const float* panels,
-                                 int64_t vector, float* const* c, int64_t column) const {
-    if (work.reads_unpacked) {
-      for (int64_t r = 0; r < rows.count; ++r) {
-        multiply_unpacked(rows.rows[r], p, w, rows.depth, vector, c[r] + column);
-      }
-      return;
-    }
-    const Precision precision = rows.precision;
-    const float* panel = panels + vector * stored_depth(rows.depth, precision) * kPanelColumns;
-    rows.multiply({panel, rows.depth, kPanelVectors, precision}, c, column);
+  // One vector of cells from a row of 4H values in the call's gate order.
+  HWY_INLINE Gates gates_in(const float* row, int64_t cell) const {
+    const auto block = [&](int64_t index) NOPS_LAMBDA {
+      return load_first(row + index * p.cells + cell, p.cells - cell);
+    };
+    return {block(p.gates.g), block(p.gates.i), block(p.gates.f), block(p.gates.o)};
   }
 
   [[nodiscard]] float* window_gates(int64_t vector, int64_t position) const {
@@ -162,8 +185,8 @@ class LstmThread {
 
   // x w_in + b, once `project_x` has seen the row.
   HWY_INLINE Gates projected_x(int64_t vector, const Row& row) const {
-    return add_gates(load_gates(window_gates(vector, row.position)),
-                     load_gates(work.panels.b + vector * kPanelColumns));
+    const Gates product = load_gates(window_gates(vector, row.position));
+    return p.b.present ? add_gates(product, gates_in(p.b.data, vector * kLanes)) : product;
   }
 
   void project_x(const RowBatch& batch) const {
@@ -174,10 +197,9 @@ class LstmThread {
       x[r] = p.input_width == 0 ? work.zeros : p.x.row(row.frame, row.sequence);
       out[r] = window_gates(0, row.position);
     }
-    const LeftRows rows(x, batch.count, p.input_width, work.panels.w_in_precision);
+    const Products rows(x, batch.count, work.w_in);
     for (int64_t v = vectors.begin; v < vectors.end; ++v) {
-      multiply_gates(rows, p.w_in, work.panels.w_in, v, out,
-                     window_gates(v, 0) - work.window_gates);
+      rows.multiply(v, out, window_gates(v, 0) - work.window_gates);
     }
   }
 
@@ -192,10 +214,10 @@ class LstmThread {
       h[r] = previous_h(batch.rows[r]);
       out[r] = products[r];
     }
-    const LeftRows rows(h, batch.count, p.output_width, work.panels.precision);
+    const Products rows(h, batch.count, work.w);
     for (int64_t n = 0; n < vectors.size(); ++n) {
       const int64_t v = descending ? vectors.end - 1 - n : vectors.begin + n;
-      multiply_gates(rows, p.w, work.panels.w, v, out, 0);
+      rows.multiply(v, out, 0);
       for (int64_t r = 0; r < batch.count; ++r) use(v, batch.rows[r], load_gates(products[r]));
     }
   }

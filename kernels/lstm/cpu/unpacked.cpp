@@ -45,14 +45,17 @@ HWY_INLINE Vec dot_columns(const float* a, Matrix<const float> w, int64_t depth,
 
 }  // namespace
 
-void multiply_unpacked(const float* a, const LstmParams& p, Matrix<const float> w, int64_t depth,
-                       int64_t vector, float* gates) {
-  const int64_t cell = vector * kLanes;
-  const int64_t columns = p.cells - cell;
-  const int32_t blocks[] = {p.gates.g, p.gates.i, p.gates.f, p.gates.o};
+void multiply_unpacked(const float* a, const BlockMatrix<const float>& matrix, int64_t vector,
+                       float* gates) {
+  const Matrix<const float> w = matrix.values;
+  const int64_t depth = matrix.depth;
+  const int64_t columns = matrix.cells() - vector * kLanes;
+  int64_t first[4];
+  for (int64_t gate = 0; gate < 4; ++gate)
+    first[gate] = matrix.columns_of(gate, vector * kLanes).begin;
   if (w.column_stride != 1 && depth > 0) {
     for (int64_t gate = 0; gate < 4; ++gate) {
-      const Vec sums = dot_columns(a, w.from(0, blocks[gate] * p.cells + cell), depth, columns);
+      const Vec sums = dot_columns(a, w.from(0, first[gate]), depth, columns);
       store(sums, gates + gate * kLanes);
     }
     return;
@@ -61,7 +64,7 @@ void multiply_unpacked(const float* a, const LstmParams& p, Matrix<const float> 
   for (int64_t k = 0; k < depth; ++k) {
 #pragma GCC unroll 4
     for (int64_t gate = 0; gate < 4; ++gate) {
-      const Vec weights = load_first(w.row(k) + blocks[gate] * p.cells + cell, columns);
+      const Vec weights = load_first(w.row(k) + first[gate], columns);
       sums[gate] = hn::MulAdd(splat(a[k]), weights, sums[gate]);
     }
   }

@@ -2,14 +2,14 @@
 #pragma once
 
 #include "kernels/core/cpu/simd.h"
-#include "kernels/lstm/params.h"
+#include "kernels/lstm/cpu/work.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace nops::cpu::NOPS_SIMD {
 
 // gates = a w for one vector of cells, in a panel's order. `w` is p.w or p.w_in, of `depth` rows.
-void multiply_unpacked(const float* a, const LstmParams& p, Matrix<const float> w, int64_t depth,
-                       int64_t vector, float* gates);
+void multiply_unpacked(const float* a, const BlockMatrix<const float>& matrix, int64_t vector,
+                       float* gates);
 
 }  // namespace nops::cpu::NOPS_SIMD
 HWY_AFTER_NAMESPACE();

@@ -6,29 +6,38 @@
 // with a projection what w_proj multiplies.
 #pragma once
 
-#include "kernels/core/cpu/precision.h"
+#include <algorithm>
+
+#include "kernels/core/cpu/packed_matrix.h"
 #include "kernels/core/cpu/product.h"
 #include "kernels/core/cpu/team.h"
 #include "kernels/lstm/params.h"
 
 namespace nops::cpu {
 
-struct LstmWeights {
-  GateBlocks gates;
-  int64_t cells = 0;
-  int64_t input_width = 0;
-  int64_t output_width = 0;
-  Matrix<const float> w, w_in, w_proj;
-  Vector<const float> b;
+// A matrix whose columns are four blocks of `cells` each. Those of w and w_in are the gates; those
+// of w_proj are quarters of its columns, of which the last may be short.
+template <class Float>
+struct BlockMatrix {
+  Matrix<Float> values;
+  int64_t depth = 0;
+  int64_t columns = 0;
+  GateBlocks order;
+
+  [[nodiscard]] int64_t cells() const { return ceil_div(columns, 4); }
+  // The columns of the k-th gate or quarter, from a cell on. There may be none.
+  [[nodiscard]] Range columns_of(int64_t k, int64_t cell) const {
+    const int64_t blocks[] = {order.g, order.i, order.f, order.o};
+    const int64_t end = std::min((blocks[k] + 1) * cells(), columns);
+    return {std::min(blocks[k] * cells() + cell, end), end};
+  }
 };
 
-struct LstmPanels {
-  float* w = nullptr;                         // [vectors][P][4 N]
-  float* w_in = nullptr;                      // [vectors][I][4 N]
-  float* b = nullptr;                         // [vectors][4 N]
-  float* w_proj = nullptr;                    // (H, P), as ColumnPanels
-  Precision precision = Precision::kFloat32;  // of the matrices. Only packed weights have another
-  Precision w_in_precision = Precision::kFloat32;
+// One of forward's three matrices. A product reads it in the first of these forms that it has.
+struct ForwardMatrix {
+  PackedMatrix packed;
+  float* panels = nullptr;  // [vectors][depth][4 N], packed by this call
+  BlockMatrix<const float> plain;
 };
 
 // Rows are numbered by visit, then by sequence.
@@ -51,8 +60,7 @@ struct LstmWork {
   RowIndex rows;
   int64_t padded_cells = 0;
   int64_t padded_outputs = 0;
-  LstmPanels panels;
-  bool reads_unpacked = false;  // w and w_in, which then have no panels
+  ForwardMatrix w, w_in, w_proj;
   float* zeros = nullptr;       // an absent row of h or c
   float* cell_state = nullptr;  // [B][padded_cells]: c; in backward, its gradient
   // Only with a projection. Forward: (B, H). Backward: (span's rows, H), where a row first holds

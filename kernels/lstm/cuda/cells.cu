@@ -21,32 +21,35 @@ __device__ __forceinline__ void for_each_cell(const LstmParams& p, int64_t layer
   }
 }
 
-__device__ __forceinline__ float value_or_zero(Matrix<const float> matrix, Cell at) {
+__device__ __forceinline__ float first_value(const LstmParams& p, Matrix<const float> matrix,
+                                             Cell at) {
+  if (p.has_bad_length(at.sequence)) return NAN;
   return matrix.present ? matrix(at.sequence, at.cell) : 0.0F;
 }
 
 __device__ void lstm_begin_forward(const LstmParams& p, const LstmSpan& span) {
   if (p.training && blockIdx.x == 0 && threadIdx.x == 0) {
     auto* header = static_cast<char*>(p.saved.data);
-    *reinterpret_cast<SavedStamp*>(header) = p.stamp(kSavedMagicCuda, 0, p.b.present);
+    *reinterpret_cast<SavedStamp*>(header) = p.stamp(kSavedMagicCuda, 0);
     for (int i = sizeof(SavedStamp); i < kSavedHeaderBytes; ++i) header[i] = 0;
   }
   for_each_cell(p, 1, h_pitch(p), [&](Cell at) {
     const bool padding = at.cell >= p.output_width;
-    h_before(p, span, 0)[at.in_h(p)] = padding ? 0.0F : value_or_zero(p.y0, at);
+    h_before(p, span, 0)[at.in_h(p)] = padding ? 0.0F : first_value(p, p.y0, at);
     h_before(p, span, 1)[at.in_h(p)] = 0.0F;
   });
-  for_each_cell(p, 1, p.cells, [&](Cell at) { span.c[at.in_c(p)] = value_or_zero(p.c0, at); });
+  for_each_cell(p, 1, p.cells, [&](Cell at) { span.c[at.in_c(p)] = first_value(p, p.c0, at); });
 }
 
 // The host cannot look at `saved`. One that another kind of call wrote makes the gradients NaN.
 __device__ void lstm_begin_backward(const LstmParams& p, const LstmSpan& span) {
-  const bool fits =
-      *static_cast<const SavedStamp*>(p.saved.data) == p.stamp(kSavedMagicCuda, 0, p.b.present);
-  for_each_cell(p, 1, p.output_width,
-                [&](Cell at) { span.h[at.in_h(p)] = fits ? value_or_zero(p.d_y_final, at) : NAN; });
-  for_each_cell(p, 1, p.cells,
-                [&](Cell at) { span.c[at.in_c(p)] = fits ? value_or_zero(p.d_c_final, at) : NAN; });
+  const bool fits = *static_cast<const SavedStamp*>(p.saved.data) == p.stamp(kSavedMagicCuda, 0);
+  for_each_cell(p, 1, p.output_width, [&](Cell at) {
+    span.h[at.in_h(p)] = fits ? first_value(p, p.d_y_final, at) : NAN;
+  });
+  for_each_cell(p, 1, p.cells, [&](Cell at) {
+    span.c[at.in_c(p)] = fits ? first_value(p, p.d_c_final, at) : NAN;
+  });
 }
 
 __device__ void lstm_end(const LstmParams& p, const LstmSpan& span) {

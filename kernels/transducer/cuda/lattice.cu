@@ -83,8 +83,7 @@ __global__ void __launch_bounds__(kNodeThreads)
     const AnyRow gradient = row_of(p.d_scores, p, span, lattice.b, node);
     const bool is_real = lattice.is_real(node.t, node.u);
     if (!is_real || !lattice.has_gradient()) {
-      // A joiner's rows go into sums over all sequences, which a NaN must not reach.
-      const float value = lattice.background(is_real && !p.joiner.present);
+      const float value = lattice.background(is_real);
       for (int64_t d = lane_index(); d < p.labels + p.duration_count; d += kWarp) {
         gradient.set(d, value);
       }

@@ -142,6 +142,19 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def constant(name: str, value: Any, advice: str = "") -> Any:
+    """A value that is copied out of its framework, and so must not be one that is being learned."""
+    for each in value if isinstance(value, list | tuple) else (value,):
+        # A PyTorch tensor's clone tells whether gradients are on.
+        is_tracked = getattr(each, "requires_grad", False) and each.clone().requires_grad
+        if is_tracked or getattr(each, "trainable", False):
+            raise ValueError(
+                f"{name} needs a gradient, but would be copied and get none. {advice}If it is not "
+                "to be learned, detach it first, with .detach() or .numpy()"
+            )
+    return value
+
+
 def real(name: str, value: Any) -> float:
     """A Python float, from any real number."""
-    return float(numbers(name, value, 0))
+    return float(numbers(name, constant(name, value), 0))

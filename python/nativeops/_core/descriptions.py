@@ -42,7 +42,7 @@ class Argument:
         self.dtypes = tuple(name for name, code in DTYPES.items() if described.dtypes >> code & 1)
         choices = (choice.split("=") for choice in text_of(described.choices).split())
         self.choices = {name: int(value) for name, value in choices}
-        self.rank = len(self.axes)
+        self.rank = 1 if described.type == lib.NOPS_ARGUMENT_BUFFER else len(self.axes)
         self._is_matrix = described.layout == lib.NOPS_LAYOUT_MATRIX
         self.is_strided = described.layout == lib.NOPS_LAYOUT_STRIDED
         if described.type != lib.NOPS_ARGUMENT_TENSOR:

@@ -128,7 +128,7 @@ def _parse(content: Any) -> Manifest:
         if name not in options - {"stream"} or type(value) is not (float if is_real else int):
             raise ValueError(f"{entry.name} has no option {name} = {value!r}")
     # Any of the struct's tensors: a backward call holds inputs of its forward call too.
-    inputs = entry.struct.offsets.keys() - entry.outputs - {"scratch", "packed"}
+    inputs = entry.struct.offsets.keys() - entry.outputs - {"scratch"}
     if "fsa.buffer" in inputs:
         inputs = inputs - {"fsa.buffer"} | set(FSA_FIELDS)
     for tensors, known in ((manifest.inputs, inputs), (manifest.outputs, entry.outputs)):

@@ -78,7 +78,8 @@ def _layout(place: Place, array: Any) -> Layout:
 def _inputs(call: Call) -> dict[str, tuple[Place, Any]]:
     """A call's inputs, with the arrays behind its opaque buffers in place of those."""
     given = {name: array for name, array in call.tensors.items() if name not in call.entry.outputs}
-    given.pop("packed", None)
+    if "w" in call.sources:
+        given.pop("packed", None)
     if "z" in call.sources:
         given.pop("saved", None)
     given |= {name: array for name, array in call.sources.items() if array is not None}

@@ -11,7 +11,7 @@ from nativeops._core.context import simd_paths
 from nativeops._core.descriptions import ENTRIES
 from nativeops._core.library import DeviceError, lib
 from nativeops._core.memory import Array
-from nativeops._core.place import Place
+from nativeops._core.place import HOST, Place
 from nativeops._debug import reference
 from nativeops._debug.cuda import CudaPlace
 from nativeops._debug.info import gpu_count
@@ -19,7 +19,7 @@ from nativeops._debug.manifest import FSA_FIELDS
 from nativeops._debug.replay import difference, evaluate
 from nativeops._ops.builders import batch_fsas, ctc_fsa, hmm_fsa, staircase_fsa
 from nativeops._ops.fsa import Fsa
-from nativeops._ops.packed import PRECISIONS
+from nativeops._ops.packed import PRECISIONS, pack
 
 TOLERANCE = 2e-5  # the automata's stated 1e-5, and as much for float32 sums of gradients
 _FWDBWD_FACTOR = 10  # its stated bound is ten times the others'
@@ -91,6 +91,10 @@ def _lstm_cases(rng: np.random.Generator, proj_size: int = 0) -> Iterator[Case]:
             for name, precision in PRECISIONS.items():
                 packed = inference | {"precision": precision}
                 yield Case(f"lstm2 packed {name}{suffix}", "lstm_forward", inputs, packed, outputs)
+            plain = _pick(given, f"w_in b {weights}")
+            yield Case(
+                f"unpack{suffix}", "lstm_unpack", {"packed": pack(HOST, plain, "gifo")}, {}, plain
+            )
         inputs = inputs | _pick(known, "y d_y d_y_final d_c_final")
         gradients = _pick(truth, f"{d_data} {d_weights} d_y0 d_c0")
         yield Case(f"{variant} backward{suffix}", "lstm_backward", inputs, options, gradients)
@@ -254,4 +258,4 @@ def selftest() -> Iterator[Check]:
         place.simd = code
         yield from (_check(f"cpu {name}", place, case) for case in cases)
     for device in range(gpu_count()[0]):
-        yield from _check_gpu(device, [case for case in cases if "packed" not in case.name])
+        yield from _check_gpu(device, [case for case in cases if "pack" not in case.name])

@@ -110,6 +110,7 @@ def align_words(
     """
     scores, blank = convert.numbers("scores", scores, 2), convert.integer("blank", blank)
     frames, labels = scores.shape
+    blank += labels if -labels <= blank < 0 else 0
     spellings = _spellings(words, labels, blank)
     between = [] if separator is None else [convert.integer("separator", separator)]
     if blank in between or not all(0 <= label < labels for label in between):

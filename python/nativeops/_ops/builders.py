@@ -17,7 +17,7 @@ from nativeops._core.memory import Array
 from nativeops._core.place import HOST
 from nativeops._core.structs import StructType
 from nativeops._ops import output_labels
-from nativeops._ops.fsa import Fsa
+from nativeops._ops.fsa import LEARNING, Fsa
 
 _STRUCTS = {
     name: StructType(f"nops_{name}_args")
@@ -55,6 +55,10 @@ def _build(name: str, tensors: dict[str, Any], options: dict[str, Any]) -> Fsa:
     check(getattr(lib, f"nops_{name}")(args))
     fsa = Fsa._from_builder(arrays)
     return fsa if pairs is None else fsa._label(pairs)
+
+
+def _cost(name: str, value: float) -> float:
+    return convert.real(name, convert.constant(name, value, LEARNING))
 
 
 def staircase_fsa(
@@ -117,7 +121,7 @@ def hmm_fsa(
     """
     rows, counts = convert.label_rows("labels", labels, "label_lens", label_lens)
     costs = {"loop": loop, "forward": forward, "skip": skip}
-    options = {name: convert.real(name, cost) for name, cost in costs.items()}
+    options = {name: _cost(name, cost) for name, cost in costs.items()}
     return _build("hmm_fsa", {"labels": rows, "label_lens": counts}, options | {"has_skip": 1})
 
 
@@ -164,7 +168,7 @@ def lexicon_fsa(
     pauses = [] if silence is None else [[[], [convert.integer("silence", silence)]]]
     if silence is not None and not 0 <= silence < 2**31:
         raise ValueError(f"silence is {silence}, expected a label from 0 up")
-    if not convert.real("silence_cost", silence_cost) > -math.inf:
+    if not _cost("silence_cost", silence_cost) > -math.inf:
         raise ValueError(f"silence_cost is {silence_cost}; a cost is finite or +inf")
     known: dict[Word, list[list[int]]] = {}
     slots: list[list[list[int]]] = []
@@ -192,7 +196,7 @@ def lexicon_fsa(
     outputs = np.repeat(np.array(positions, np.int32), tensors["alternative_counts"])
     is_silence = (outputs == 0) & (tensors["label_counts"] > 0)
     tensors["costs"] = convert.floats("silence_cost", np.where(is_silence, silence_cost, 0), 1)
-    options = {"loop": convert.real("loop", loop), "forward": convert.real("forward", forward)}
+    options = {"loop": _cost("loop", loop), "forward": _cost("forward", forward)}
     return _build("lexicon_fsa", tensors | {"alternative_outputs": outputs}, options)
 
 

@@ -1,7 +1,7 @@
 """Batches of automata, and their preparation for each device."""
 
-import itertools
 import math
+import os
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -20,16 +20,17 @@ from nativeops._ops import pickling
 from nativeops._ops.graphviz import draw
 
 FIELDS = ("edges", "weights", "start_end_states", "final_states", "final_weights")
+LEARNING = "To learn the costs of an Fsa's edges, give them to full_sum as weights=. "
 _PREPARE = StructType("nops_fsa_prepare_args")
 
 # The edge arrays behind each live prepared buffer, by its address. A traced graph passes on
 # only the buffer, and a recording needs the arrays.
 _sources: dict[int, Mapping[str, Array | None]] = {}
 
-# A traced graph cannot hold an Fsa, so it holds its `_token`, an array of one serial number. That
-# finds a twin with the same arrays and prepared forms, which lives as long as the token does.
-by_token: dict[int, "Fsa"] = {}
-_serials = itertools.count(1)
+# An operator cannot take an Fsa, so it takes its `_token`: 128 random bits, which no other Fsa has
+# in any process. They find a twin with the same arrays and prepared forms, for as long as the token
+# lives.
+by_token: dict[bytes, "Fsa"] = {}
 
 
 def arrays_behind(place: Place, prepared: Prepared) -> Mapping[str, Array | None] | None:
@@ -123,6 +124,7 @@ class Fsa:
     _summed: bool  # made by removing epsilons under "sum", which lost the output labels
     _prepared: dict[tuple[str, int, int] | None, Prepared]  # None is the host's own
     _token: Array
+    _writable: list[Array]
 
     def __init__(
         self,
@@ -133,6 +135,8 @@ class Fsa:
         final_weights: ArrayLike | None = None,
         output_labels: ArrayLike | None = None,
     ) -> None:
+        convert.constant("weights", weights, LEARNING)
+        convert.constant("final_weights", final_weights)
         arrays = convert_arrays(edges, weights, start_end_states, final_states, final_weights)
         self._adopt({name: a if a is None else a.copy() for name, a in arrays.items()})
         self._on_host()  # refuses bad arrays here, not at the first call
@@ -147,15 +151,18 @@ class Fsa:
         return fsa
 
     def _adopt(self, arrays: Mapping[str, Array | None]) -> None:
-        for array in arrays.values():
-            if array is not None:
-                array.flags.writeable = False
-        self.__dict__.update(arrays, output_labels=outputs.NONE, _summed=False, _prepared={})
-        twin, serial = object.__new__(Fsa), next(_serials)
+        self.__dict__.update(output_labels=outputs.NONE, _summed=False, _prepared={})
+        # PyTorch warns of read-only arrays, so it is given those behind the public views.
+        self.__dict__["_writable"] = [a for name in FIELDS if (a := arrays[name]) is not None]
+        for name, array in arrays.items():
+            view = self.__dict__[name] = None if array is None else array.view()
+            if view is not None:
+                view.flags.writeable = False
+        twin, key = object.__new__(Fsa), os.urandom(16)
         twin.__dict__.update(self.__dict__)
-        by_token[serial] = twin
-        token = self.__dict__["_token"] = np.array([serial], np.int64)
-        weakref.finalize(token, by_token.pop, serial)
+        by_token[key] = twin
+        token = self.__dict__["_token"] = np.frombuffer(key, np.int64).copy()
+        weakref.finalize(token, by_token.pop, key, None)
 
     def _label(self, pairs: Array, summed: bool = False) -> "Fsa":
         """Gives a new Fsa its output labels."""
@@ -217,7 +224,7 @@ class Fsa:
     def __setstate__(self, state: dict[str, Any]) -> None:
         arrays = pickling.arrays_of("Fsa", state, newest=2)
         pairs, summed = arrays.pop("output_labels", outputs.NONE), arrays.pop("summed", False)
-        self._adopt(convert_arrays(**arrays))
+        self._adopt(convert_arrays(**{name: array.copy() for name, array in arrays.items()}))
         self._label(convert.integers("output_labels", pairs, 2), bool(summed))
 
     def __repr__(self) -> str:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter, itemgetter
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from nativeops._core.calls import arguments_for, is_recording, outputs_for, run
@@ -61,7 +62,7 @@ class LstmResult:
         y: (T, B, P), 0 on skipped frames. Read-only in training, since backward reads it.
         y_final: (B, P), h after each sequence's last visited frame.
         c_final: (B, H), likewise.
-        saved_bytes: what the call keeps for backward, beside its inputs and `y`.
+        saved_bytes: what the call keeps for backward, beside `y` and copies of its inputs.
     """
 
     y: Array
@@ -76,11 +77,7 @@ class LstmResult:
         d_y_final: ArrayLike | None = None,
         d_c_final: ArrayLike | None = None,
     ) -> LstmGradients:
-        """The inputs' gradients from the outputs', each zero when absent. It can be repeated.
-
-        The weights, `x`, `y0` and the padding are read again, not copied: change them only after
-        the last backward.
-        """
+        """The inputs' gradients from the outputs', each zero when absent. It can be repeated."""
         tape = self._tape
         if tape is None:
             raise ValueError("backward needs a forward call with training=True")
@@ -146,7 +143,12 @@ def _call(variant: str, values: dict[str, Any], packed: PackedLstmWeights | None
         sources = {k: tensors[k].copy("K") if k in tensors else None for k in ("z", "c0")}
     out["y"].flags.writeable = False
     kept = {name: array for name, array in tensors.items() if name in _BACKWARD.inputs}
-    tape = _Tape(kept | weights, options, sources, stacked=variant == "lowmem")
+    # The caller may reuse its arrays before backward. Packed weights are copies already.
+    for name in kept.keys() - {"y", "saved"}:
+        kept[name] = kept[name].copy(
+            "F" if name.startswith("w") and np.isfortran(kept[name]) else "C"
+        )
+    tape = _Tape(weights | kept, options, sources, stacked=variant == "lowmem")
     return LstmResult(**out, saved_bytes=tensors["saved"].nbytes, _tape=tape)
 
 

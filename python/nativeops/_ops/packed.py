@@ -3,14 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from nativeops._core.calls import arguments_for, execute
 from nativeops._core.descriptions import ENTRIES
+from nativeops._core.memory import Array
 from nativeops._core.place import HOST, Place
 from nativeops._ops import pickling
 
-PACK = ENTRIES["lstm_pack"]
+PACK, UNPACK = ENTRIES["lstm_pack"], ENTRIES["lstm_unpack"]
 WEIGHTS = tuple(name for name, argument in PACK.inputs.items() if argument.dtypes)
 PRECISIONS = PACK.inputs["precision"].choices
 
@@ -31,6 +33,16 @@ def pack(
     tensors, options = arguments_for(PACK, place, values)
     execute(PACK, place, tensors, options)
     return tensors["packed"]
+
+
+def unpack(
+    packed: Array, shapes: Mapping[str, tuple[int, int]], gate_order: str
+) -> dict[str, Array]:
+    """The rounded weights in a buffer, each as the transpose of a row-major array."""
+    weights = {name: np.empty(shape[::-1], np.float32).T for name, shape in shapes.items()}
+    tensors, options = arguments_for(UNPACK, HOST, {"packed": packed, "gate_order": gate_order})
+    execute(UNPACK, HOST, tensors | weights, options)
+    return weights
 
 
 class PackedLstmWeights:

@@ -90,7 +90,7 @@ def transducer_loss(
         lengths: (B) in 0..T; T when absent.
         target_lens: (B) in 0..L; L when absent.
         kind: what `scores` holds: "cost", "log_prob", or "logits" (the log-softmax is fused in).
-        blank: the blank's label.
+        blank: the blank's label. A negative one counts from D.
         monotonic: whether a label takes a frame, as a blank does.
         durations: for TDT, the frames that a step may take, such as [0, 1, 2, 3, 4].
         sigma: with `durations`, a cost for every step.

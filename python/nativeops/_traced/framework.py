@@ -87,6 +87,10 @@ class Framework(Place, ABC):
     def apply(self, node: Node, tensors: Values) -> Values:
         """Runs a call, or adds it to the graph. Gradients flow through the gradient entry point."""
 
+    def full_sum(self, values: Values, outputs: Iterable[str]) -> Values:
+        """`call` on the automata in `values`."""
+        return self.call("full_sum", values, outputs, self.automata(values["fsa"]))
+
     def numbers(self, name: str, value: Any, holds: str, dtypes: Iterable[str] = ()) -> Any:
         """A tensor of float32 or int32, unless it has one of `dtypes`. `holds` is an Argument's."""
         if not self.is_tensor(value):

@@ -49,20 +49,10 @@ class Losses:
             return loss
         return self.framework.where(self.framework.equal(loss, math.inf), 0.0, loss)
 
-    def _blank(self, blank: Any, scores: Any, axis: int, durations: Any = None) -> Values:
-        """The field `blank`, where a negative one counts from the number of labels."""
-        framework, blank = self.framework, convert.integer("blank", blank)
-        if blank < 0:
-            blank += framework.extent(scores, axis)
-            blank -= 0 if durations is None else framework.extent(durations, 0)
-        return {"blank": blank}
-
     def ctc(self, values: Values, blank: int, batch_major: bool) -> Any:
         """The (B) CTC losses for C's arguments, from logits."""
-        scores = self.framework.convert(ENTRIES["ctc_loss"].inputs["scores"], values["scores"])
-        values = values | {"scores": scores, "kind": "logits"}
-        made = self._blank(blank, scores, 2)
-        return self.framework.call("ctc_loss", values, ["loss"], made, batch_major)["loss"]
+        values = values | {"kind": "logits", "blank": blank}
+        return self.framework.call("ctc_loss", values, ["loss"], None, batch_major)["loss"]
 
     def full_sum(
         self,
@@ -82,7 +72,7 @@ class Losses:
         """
         values, framework = locals().copy(), self.framework
         outputs = ["loss", "status"] + ["posteriors"] * convert.flag("posteriors", posteriors)
-        out = framework.call("full_sum", values, outputs, framework.automata(fsa))
+        out = framework.full_sum(values, outputs)
         soft = framework.stop_gradient(out["posteriors"]) if posteriors else None
         return FullSumResult(self._zeroed(out["loss"], zero_infinity), out["status"], soft)
 
@@ -182,13 +172,8 @@ class Losses:
         """
         values, framework = locals().copy(), self.framework
         convert.choice("reduction", reduction, {"none": 0, "mean": 1, "sum": 2})
-        inputs = ENTRIES["transducer_loss"].inputs
-        scores = framework.convert(inputs["scores"], logits)
-        if durations is not None:
-            durations = framework.convert(inputs["durations"], durations)
-        made = self._blank(values.pop("blank"), scores, 3, durations)
         values |= {
-            "scores": scores,
+            "scores": logits,
             "lengths": logit_lengths,
             "target_lens": target_lengths,
             "kind": "logits"
@@ -196,7 +181,7 @@ class Losses:
             else "log_prob",
             "clamp": max(convert.real("clamp", clamp), 0.0),
         }
-        out = framework.call("transducer_loss", values, ["loss"], made)
+        out = framework.call("transducer_loss", values, ["loss"])
         loss = self._zeroed(out["loss"], zero_infinity)
         if reduction == "none":
             return loss

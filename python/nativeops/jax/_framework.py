@@ -137,8 +137,8 @@ def _results(node: Node, tensors: Values) -> dict[str, jax.ShapeDtypeStruct]:
             shape = (shape[1], shape[0], *shape[2:])
         return jax.ShapeDtypeStruct(shape, array.dtype)
 
-    inputs = {name: as_laid_out(name, tensor) for name, tensor in tensors.items()}
-    names = [name for name in node.outputs if name != "saved"]
+    inputs = {name: as_laid_out(name, tensor) for name, tensor in tensors.items() if name != "ran"}
+    names = [name for name in node.outputs if name not in ("saved", "ran")]
     results = outputs_for(entry, JAX, names, inputs | dict(node.options))
     options = {name: value for name, value in node.options.items() if name not in BOUNDS}
     args, _ = entry.struct.fill(JAX, inputs | results, options)
@@ -147,7 +147,8 @@ def _results(node: Node, tensors: Values) -> dict[str, jax.ShapeDtypeStruct]:
     sizes = ffi.new("nops_sizes*")
     check(entry.query(ffi.NULL, args, sizes))
     results["saved"] = jax.ShapeDtypeStruct((sizes.saved_bytes,), np.uint8)
-    return {name: as_laid_out(name, results[name]) for name in node.outputs}
+    ran = jax.ShapeDtypeStruct((), np.uint8)  # see python/shims/xla.cpp
+    return {n: ran if n == "ran" else as_laid_out(n, results[n]) for n in node.outputs}
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -176,17 +177,19 @@ def _differentiable(node: Node, tensors: Values) -> Values:
 
 def _forward(node: Node, primals: Values) -> tuple[Values, Any]:
     tensors = {name: primal.value for name, primal in primals.items()}
-    outputs = _custom_call(_in_training(node, True), tensors)
-    read = node.gradient(()).entry.inputs
+    training = _in_training(node, True)
+    outputs = _custom_call(training._replace(outputs=(*training.outputs, "ran")), tensors)
+    read = {"ran", *node.gradient(()).entry.inputs}
     kept = {name: each for name, each in (tensors | outputs).items() if name in read}
-    # Only arrays can be kept, so which gradients are needed is told by the tree's shape.
-    needed = {name: () if primal.perturbed else None for name, primal in primals.items()}
+    # An empty array's shape says whether an input needs its gradient. The tree's structure must not
+    # say it: under jit, calls that differ in this share one record of that structure.
+    needed = {name: jnp.zeros((0, int(each.perturbed)), bool) for name, each in primals.items()}
     return {name: outputs[name] for name in node.outputs}, (kept, needed)
 
 
 def _backward(node: Node, residuals: Any, cotangents: Values) -> tuple[Values]:
     kept, needed = residuals
-    gradient = node.gradient([name for name, mark in needed.items() if mark is not None])
+    gradient = node.gradient([name for name, mark in needed.items() if mark.shape[1]])
     incoming = {
         f"d_{name}": cotangent
         for name, cotangent in cotangents.items()

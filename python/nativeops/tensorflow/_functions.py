@@ -50,6 +50,7 @@ def ctc_loss(
         if isinstance(labels, tf.SparseTensor):
             if blank_index is None:
                 raise ValueError("blank_index must be given when labels is a SparseTensor")
+            labels = tf.sparse.reorder(labels)
             rows = tf.RaggedTensor.from_value_rowids(
                 labels.values, labels.indices[:, 0], labels.dense_shape[0]
             )

@@ -30,8 +30,9 @@ def refuse_xla() -> None:
     """XLA's own refusal would come later, and name only the missing kernel."""
     if not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None:
         raise NotImplementedError(
-            "nativeops cannot run under jit_compile=True: pass jit_compile=False to this "
-            "tf.function or to model.compile(). Functions that it calls may still be compiled"
+            "nativeops cannot run under jit_compile=True, which Keras sets by itself where "
+            "TensorFlow sees a GPU: pass jit_compile=False to model.compile(), or to this "
+            "tf.function. Functions that it calls may still be compiled"
         )
 
 
@@ -79,10 +80,20 @@ def _read(entry: Entry, op: Any) -> tuple[Node, Values, list[str]]:
     return Node(entry, options, outputs, batch_major, budget), tensors, list(given)
 
 
+def _refuse_second_derivatives(op: Any, gradients: tuple[Any, ...]) -> list[Any]:
+    """TensorFlow builds graphs for them in case they are needed, so those fail only when run."""
+    message = "nativeops has first derivatives only: its gradients have none"
+    if tf.executing_eagerly():
+        raise NotImplementedError(message)
+    unused = [tf.reduce_all(tf.equal(each, 0)) for each in gradients if each is not None]
+    with tf.control_dependencies([tf.debugging.Assert(tf.reduce_all(unused), [message])]):
+        return [tf.identity(tf.zeros_like(x)) if x.dtype.is_floating else None for x in op.inputs]
+
+
 def _gradient(entry: Entry, op: Any, *gradients: Any) -> list[Any]:
     node, tensors, names = _read(entry, op)
     if any(entry.outputs[name].gradient_of for name in node.outputs):
-        raise NotImplementedError("nativeops has first derivatives only: its gradients have none")
+        return _refuse_second_derivatives(op, gradients)
     skipped = getattr(op, "skip_input_indices", None) or ()  # which a GradientTape sets
     backward = node.gradient([name for index, name in enumerate(names) if index not in skipped])
     given = {f"d_{n}": g for n, g in zip(node.outputs, gradients, strict=True) if g is not None}

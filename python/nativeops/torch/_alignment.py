@@ -147,7 +147,7 @@ def forced_align(
             cause = _why_not(status, target, frames)
             raise type(cause)(f"in sequence {b}, {cause}")
     padding = path.labels.T < 0
-    labels = path.labels.T.long().masked_fill(padding, blank).contiguous()
+    labels = path.labels.T.long().masked_fill(padding, blank % log_probs.shape[2]).contiguous()
     found = log_probs.detach().gather(2, labels[..., None])[..., 0].masked_fill(padding, 0)
     return labels.int() if targets.dtype is torch.int32 else labels, found.contiguous()
 

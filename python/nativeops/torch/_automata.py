@@ -8,11 +8,11 @@ from torch import Tensor
 
 from nativeops._core.convert import flag
 from nativeops._core.memory import Array
-from nativeops._ops.fsa import Fsa, checked_fsa
-from nativeops.torch._fsa_operators import BAUM_WELCH, FULL_SUM, VITERBI
+from nativeops._ops.fsa import Fsa
+from nativeops.torch._fsa_operators import BAUM_WELCH, FULL_SUM, VITERBI, fsa_arguments
 from nativeops.torch._loss import zeroed_infinity
 from nativeops.torch._operator import Values
-from nativeops.torch._tensors import Integers, admit, as_tensor, budget, floats
+from nativeops.torch._tensors import Integers, admit, as_tensor, budget, floats, real
 
 
 class FullSumResult(NamedTuple):
@@ -42,6 +42,10 @@ class ViterbiResult(NamedTuple):
 def _edge_weights(weights: Tensor | Array | Sequence[float]) -> Tensor:
     if isinstance(weights, Tensor):
         return floats("weights", weights, 1)
+    if isinstance(weights, (list, tuple)) and any(
+        isinstance(w, Tensor) for w in weights
+    ):  # whose gradients a copy would drop
+        return floats("weights", torch.stack([torch.as_tensor(each) for each in weights]), 1)
     return floats("weights", torch.tensor(weights, dtype=torch.float32, device="cpu"), 1)
 
 
@@ -53,7 +57,7 @@ def _operands(
     scores: Tensor, fsa: Fsa, lengths: Integers | None, kind: str, weights: Tensor | None
 ) -> Values:
     given = admit(FULL_SUM.entry, scores=scores, lengths=lengths, kind=kind)
-    given["fsa"] = torch.from_numpy(checked_fsa(fsa)._token)
+    given |= fsa_arguments(fsa)
     given["weights"] = None if weights is None else _edge_weights(weights).to(scores.device)
     return given
 
@@ -162,7 +166,7 @@ def fast_baum_welch(
         edges=as_tensor("edges", edges),
         weights=_edge_weights(weights).detach(),
         start_end_states=as_tensor("start_end_states", start_end_states),
-        tdp_scale=float(tdp_scale),
+        tdp_scale=real("tdp_scale", tdp_scale),
         max_scratch_bytes=budget(max_scratch_bytes),
     )
     return out["fwdbwd"], out["obs_scores"]

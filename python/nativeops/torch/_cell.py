@@ -1,18 +1,14 @@
 """The replacement for torch.nn.LSTMCell."""
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
 from nativeops._core.convert import flag
-from nativeops._core.plans import planned
 from nativeops.torch._fallback import as_fx_leaf, needs_pytorch
-from nativeops.torch._lstm import Weights, in_dtype_of, run_layer
-from nativeops.torch._module import PYTORCHS_WAY, State, checked_state, pair, positive
-from nativeops.torch._operator import is_tracked, is_unwatched
-from nativeops.torch._place import TorchPlace
+from nativeops.torch._lstm import LstmOutputs, Weights, in_dtype_of, run_layer
+from nativeops.torch._module import PYTORCHS_WAY, State, checked_state, positive
 from nativeops.torch._tensors import floats
 
 
@@ -41,41 +37,18 @@ class LSTMCell(nn.LSTMCell):
         present = [floats(name, bias, 1) for name, bias in named if bias is not None]
         return sum(present[1:], present[0]) if present else None
 
-    def _packed_buffer(self) -> Tensor | None:
-        return None  # for a few rows the kernels read the weights where they lie
+    def _frame(self, **given: Any) -> LstmOutputs:
+        """One frame as a sequence. For a few rows the kernels read the weights where they lie."""
+        x, b = given["input"], self._bias()
+        w_in, w = (
+            floats("weight_ih", self.weight_ih, 2, x),
+            floats("weight_hh", self.weight_hh, 2, x),
+        )
+        weights = Weights(w.t(), w_in.t(), None if b is None else floats("bias_ih", b, 1, x))
+        return run_layer([weights], **given, variant=self.variant, **PYTORCHS_WAY)
 
-    def _step(
-        self,
-        input: Tensor,
-        w_ih: Tensor,
-        w_hh: Tensor,
-        b: Tensor | None,
-        packed: Tensor | None,
-        *hx: Tensor,
-        gives_y: bool = False,
-    ) -> State:
-        """On one frame y is h, and spares a plan an output. But backward needs y left as it is."""
-        shape = input.shape
-        if len(shape) not in (1, 2) or shape[-1] != self.input_size:
-            raise ValueError(
-                f"input has shape {tuple(shape)}, expected (B, input_size) or (input_size), and "
-                f"input_size is {self.input_size}"
-            )
-        frame = (None,) * (3 - len(shape))  # the index that makes it (1, B, width)
-        x, y0, c0 = floats("input", input[frame], 3), None, None
-        if hx:
-            size = (*shape[:-1], self.hidden_size)
-            h, c = checked_state((hx[0], hx[1]), (size, size), x)
-            y0, c0 = h[frame], c[frame]
-        w_in, w = floats("weight_ih", w_ih, 2, x), floats("weight_hh", w_hh, 2, x)
-        b = None if b is None else floats("bias_ih", b, 1, x)
-        weights = [Weights(w.t(), w_in.t(), b, None, packed)]
-        outputs = run_layer(weights, input=x, y0=y0, c0=c0, variant=self.variant, **PYTORCHS_WAY)
-        y, h, c = in_dtype_of(input, outputs)
-        h = y if gives_y else h
-        h, c = (h[0], c[0]) if len(shape) == 2 else (h[0, 0], c[0, 0])
-        # A view would refuse detach_(), and changes in place.
-        return (h.detach(), c.detach()) if gives_y else (h.clone(), c.clone())
+    def _run_in_pytorch(self, input: Tensor, hx: State | None) -> State:
+        return super().forward(input, hx)
 
     def forward(self, input: Tensor, hx: State | None = None) -> State:
         """Returns `(h_1, c_1)`, as torch.nn.LSTMCell does."""
@@ -84,12 +57,21 @@ class LSTMCell(nn.LSTMCell):
                 return as_fx_leaf(self, LSTMCell, input, hx)
             raise TypeError(f"input must be a tensor, got {type(input).__name__}")
         if needs_pytorch(self, input):
-            return super().forward(input, hx)
-        arrays: Any = input, self.weight_ih, self.weight_hh, self._bias(), self._packed_buffer()
+            return self._run_in_pytorch(input, hx)
+        shape = input.shape
+        if len(shape) not in (1, 2) or shape[-1] != self.input_size:
+            raise ValueError(
+                f"input has shape {tuple(shape)}, expected (B, input_size) or (input_size), and "
+                f"input_size is {self.input_size}"
+            )
+        frame = (None,) * (3 - len(shape))  # the index that makes it (1, B, width)
+        x, y0, c0 = floats("input", input[frame], 3), None, None
         if hx is not None:
-            arrays += pair(hx)
-        if not is_unwatched(arrays) or is_tracked(arrays):
-            return self._step(*arrays)
-        step, place = partial(self._step, *arrays, gives_y=True), TorchPlace(input.device)
-        h, c = planned(step, place, arrays, ("LSTMCell", self.input_size, self.hidden_size))
-        return h, c
+            size = (*shape[:-1], self.hidden_size)
+            h, c = checked_state(hx, (size, size), x)
+            y0, c0 = h[frame], c[frame]
+        _, h, c = in_dtype_of(input, self._frame(input=x, y0=y0, c0=c0))
+        # A view would refuse detach_(), and changes in place.
+        return (
+            (h[0].clone(), c[0].clone()) if len(shape) == 2 else (h[0, 0].clone(), c[0, 0].clone())
+        )

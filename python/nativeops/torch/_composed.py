@@ -74,10 +74,13 @@ def ragged_lstm(
 
     A PackedSequence would take no empty sequence, and torch.export cannot trace one.
     """
+    is_bad = None
     if lengths is None:
         lengths = torch.ones_like(x[:, :, 0], dtype=torch.int64).sum(0)
-    else:  # clamped to 0..T, where T may be symbolic
-        lengths = _real_frames(x, _checked_lengths("lengths", lengths, x)).sum((0, 2))
+    else:  # one outside 0..T, where T may be symbolic, makes its sequence NaN as in the kernels
+        given = _checked_lengths("lengths", lengths, x)
+        lengths = _real_frames(x, given).sum((0, 2))
+        is_bad = (lengths != given)[:, None]
     flat, count = lstm._flat_weights, len(lstm._all_weights[0])
     if hx is None:
         rows = (len(lstm._all_weights), x.shape[1])
@@ -101,7 +104,10 @@ def ragged_lstm(
             h_finals.append(h)
             c_finals.append(c)
         x = torch.cat(outputs, -1)
-    return x, (torch.cat(h_finals), torch.cat(c_finals))
+    results = [x, torch.cat(h_finals), torch.cat(c_finals)]
+    if is_bad is not None:
+        results = [each * torch.ones_like(each).masked_fill(is_bad, math.nan) for each in results]
+    return results[0], (results[1], results[2])
 
 
 def ctc_losses(

@@ -240,10 +240,11 @@ class CTCLoss(nn.CTCLoss):
         labels = labels.reshape(1, -1) if log_probs.dim() == 2 else labels
         lengths = _vector("input_lengths", input_lengths)
         counts = _vector("target_lengths", target_lengths)
+        blank = self.blank + scores.shape[2] if self.blank < 0 else self.blank
         if not (is_traced() or in_transform() or scores.is_meta):
-            _check_targets(labels.cpu(), counts.cpu(), scores.shape[2], self.blank)
+            _check_targets(labels.cpu(), counts.cpu(), scores.shape[2], blank)
         labels, counts = labels.to(scores.device, torch.int64), counts.long()
-        loss = ctc_losses(scores, labels, lengths, counts, self.kind, self.blank)
+        loss = ctc_losses(scores, labels, lengths, counts, self.kind, blank)
         loss = zeroed_infinity(loss) if self.zero_infinity else loss
         if self.reduction == "mean":
             return (loss / counts.to(loss).clamp(min=1)).mean()

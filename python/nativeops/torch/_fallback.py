@@ -13,9 +13,15 @@ def needs_pytorch(module: nn.Module, given: Tensor) -> bool:
     """Whether the kernels cannot serve a call of the module on this input."""
     if given.dtype not in _SERVED_DTYPES:  # a mismatch is left to the kernels' error
         return all(each.dtype == given.dtype for each in module.parameters())
-    if not (given.is_cpu or given.is_meta or (given.is_cuda and torch.version.hip is None)):
-        return True
-    return forward_ad._current_level >= 0 or (is_traced() and is_onnx_export())
+    return (
+        not is_served(given) or forward_ad._current_level >= 0 or (is_traced() and is_onnx_export())
+    )
+
+
+def is_served(tensor: Tensor) -> bool:
+    """Whether the kernels take its dtype and its device."""
+    on_device = tensor.is_cpu or tensor.is_meta or (tensor.is_cuda and torch.version.hip is None)
+    return on_device and tensor.dtype in _SERVED_DTYPES
 
 
 def is_traced() -> bool:

@@ -10,12 +10,12 @@ from nativeops._core.calls import call, is_recording
 from nativeops._core.context import is_checked
 from nativeops._core.convert import flag
 from nativeops.torch._ctc import REDUCTIONS
-from nativeops.torch._loss import scaled, zeroed_infinity
+from nativeops.torch._loss import scaled, zero_gradients, zeroed_infinity
 from nativeops.torch._names import Renamed
 from nativeops.torch._operator import Operator, Values, in_transform, kept
 from nativeops.torch._place import TorchPlace
 from nativeops.torch._tensors import Integers, admit, budget, option
-from nativeops.torch._transducer import check_on_host, counted_from_the_end, target_rows
+from nativeops.torch._transducer import check_on_host, target_rows
 
 _INPUTS = ("encoder", "predictor", "weight", "bias")
 _PYTORCH_NAMES = {"target_lens": "target_lengths"}
@@ -56,9 +56,10 @@ class _Joint(Operator):
         super().keep(ctx, given | gradients, outputs)
 
     def differentiate(self, ctx: Any, gradients: Values, needed: list[str]) -> Values:
-        d_loss, given = gradients["d_loss"], kept(ctx)
+        d_loss = gradients["d_loss"]
         if d_loss is None:
-            return {}
+            return zero_gradients(ctx, needed)
+        given = kept(ctx)
         is_early = all(given[f"for_{name}"] for name in needed)
         # Those three are to see the call of backward.
         if is_early and not (torch.is_grad_enabled() or is_checked() or is_recording()):
@@ -122,12 +123,12 @@ def joint_rnnt_loss(
             lengths=lengths,
             target_lens=target_lengths,
             activation=activation,
+            blank=blank,
             monotonic=monotonic,
             delay_penalty=delay_penalty,
         )
     loss: Tensor = _JOINT(
         **given,
-        blank=counted_from_the_end(blank, weight.shape[0]),
         zero_infinity=flag("zero_infinity", zero_infinity),
         summed=reduction != "none",
         max_scratch_bytes=budget(max_scratch_bytes),

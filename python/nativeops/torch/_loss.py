@@ -36,12 +36,19 @@ class Loss(Operator):
     def differentiate(self, ctx: Any, gradients: Values, needed: list[str]) -> Values:
         d_loss = gradients["d_loss"]
         if d_loss is None:
-            return {}
+            return zero_gradients(ctx, needed)
         if "weights" not in needed and (d_scores := _take(ctx, d_loss)) is not None:
             return {"d_scores": d_scores}  # autograd rounds it to the dtype of the scores
         assert self.gradient
         flags = {"gradient": "scores" in needed, "weight_gradient": "weights" in needed}
         return self.gradient(**kept(ctx) | flags | {"d_loss": d_loss})
+
+
+def zero_gradients(ctx: Any, needed: list[str]) -> Values:
+    """For a loss whose own gradient is undefined. A hook on an input expects a tensor."""
+    return {
+        f"d_{name}": torch.zeros_like(each) for name, each in kept(ctx).items() if name in needed
+    }
 
 
 def zeroed_infinity(loss: Tensor) -> Tensor:

@@ -7,13 +7,15 @@ In place of a variant, `variant` may be the precision of `packed`. Such a call k
 its backward is an error.
 """
 
+import ctypes
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from nativeops._core import calls
 from nativeops._core.descriptions import ENTRIES
-from nativeops._ops.packed import PRECISIONS, WEIGHTS
+from nativeops._ops.packed import PRECISIONS, WEIGHTS, pack
 from nativeops.torch._operator import Operator, Values, kept
 from nativeops.torch._place import TorchPlace, advise_huge_pages
 
@@ -81,6 +83,17 @@ def _directions(given: Values, place: TorchPlace, outputs: Values) -> list[tuple
     return both
 
 
+def _in_todays_format(values: Values, place: TorchPlace, precision: str) -> Tensor:
+    """A stored graph may hold `packed` in a layout that served one CPU. It has the weights too."""
+    packed: Any = values["packed"]
+    if ctypes.string_at(packed.data_ptr(), min(packed.numel(), 8)) != b"NOPSPCK4":
+        return values["packed"]  # type: ignore[no-any-return]
+    if not hasattr(packed, "repacked"):
+        weights = {name: values.get(name) for name in WEIGHTS}
+        packed.repacked = pack(place, weights, values["gate_order"], precision)
+    return packed.repacked  # type: ignore[no-any-return]
+
+
 class _Forward(Operator):
     reads_the_host, has_plans = False, True
 
@@ -111,6 +124,7 @@ class _Forward(Operator):
         for values, results in _directions(given, place, outputs):
             sources = None
             if "packed" in values:
+                values["packed"] = _in_todays_format(values, place, precision)
                 sources = {n: values.pop(n, None) for n in WEIGHTS} | {"precision": precision}
             directions.append(calls.Direction(values, results, sources))
         calls.call_directions(FORWARD, place, directions)
@@ -191,3 +205,49 @@ _PLAIN = (
 LSTM = _define("lstm", _PLAIN)
 # An operator of its own, since stored graphs unpack lstm_backward's outputs by their number.
 PROJECTED_LSTM = _define("projected_lstm", f"{_PLAIN}, Tensor w_proj, Tensor? w_proj_reverse")
+
+
+class _Packed(Operator):
+    """A layer of a quantised module, which has no plain weights. `outputs` is P."""
+
+    def allocate(self, given: Values, place: TorchPlace) -> Values:
+        x, count = given["input"], 1 if given["packed_reverse"] is None else 2
+        return {
+            "y": x.new_empty(x.shape[0], x.shape[1], count * given["outputs"]),
+            "y_final": x.new_empty(count, x.shape[1], given["outputs"]),
+            "c_final": x.new_empty(count, x.shape[1], given["cells"]),
+        }
+
+    def compute(self, given: Values, place: TorchPlace, outputs: Values) -> None:
+        values = {name: value for name, value in given.items() if value is not None}
+        values |= {"x": given["input"], "gate_order": "ifgo"}
+        count = len(outputs["y_final"])
+        for direction in range(count):
+            share = _share(values, direction, count) | {"step": -1 if direction else 1}
+            calls.call(FORWARD, place, share, _share(outputs, direction, count))
+
+    def differentiate(self, ctx: Any, gradients: Values, needed: list[str]) -> Values:
+        given, incoming = kept(ctx), [each for each in gradients.values() if each is not None]
+        assert self.gradient
+        return {f"d_{n}": self.gradient(like=given[n], incoming=incoming[0])["d"] for n in needed}
+
+
+class _NoGradient(Operator):
+    """Fails when it runs. The compiler traces backward even if nobody is going to call it."""
+
+    def allocate(self, given: Values, place: TorchPlace) -> Values:
+        return {"d": torch.empty_like(given["like"]), "unused": given["like"].new_empty(0)}
+
+    def compute(self, given: Values, place: TorchPlace, outputs: Values) -> None:
+        raise no_gradient("quantised")
+
+
+PACKED_LSTM = _Packed(
+    "lstm_forward",
+    "packed_lstm(Tensor input, Tensor? y0, Tensor? c0, Tensor packed, Tensor? b, "
+    "Tensor? packed_reverse, Tensor? b_reverse, Tensor? lengths, int cells, int outputs)",
+    "y y_final c_final",
+    _NoGradient(
+        "lstm_backward", "no_gradient(Tensor like, Tensor incoming, bool flag)", "d unused"
+    ),
+)

@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, fx, nn
@@ -12,7 +12,7 @@ from nativeops._core.convert import flag
 from nativeops.torch._compiler import allow_in_compiler
 from nativeops.torch._composed import ragged_lstm
 from nativeops.torch._fallback import as_fx_leaf, is_onnx_export, needs_pytorch
-from nativeops.torch._lstm import in_dtype_of, run_layer
+from nativeops.torch._lstm import LstmOutputs, in_dtype_of, run_layer
 from nativeops.torch._lstm_operator import FORWARD
 from nativeops.torch._module_weights import PackableLSTM
 from nativeops.torch._tensors import Integers, as_tensor, floats, integer, scalar
@@ -41,6 +41,11 @@ def _in_order(state: State, order: Tensor | None) -> State:
     if order is None:
         return state
     return state[0].index_select(1, order), state[1].index_select(1, order)
+
+
+def _free_to_change(y: Tensor) -> Tensor:
+    """Backward reads y, so the caller gets a copy that it may change in place."""
+    return y.clone() if y.requires_grad else y
 
 
 def pair(hx: State) -> State:
@@ -124,12 +129,15 @@ class LSTM(PackableLSTM):
         shapes = (*rows, self.proj_size or self.hidden_size), (*rows, self.hidden_size)
         return checked_state(hx, shapes, like)
 
+    def _layer(self, layer: int, **given: Any) -> LstmOutputs:
+        weights = self._weights(layer, given["input"])
+        return run_layer(weights, **given, variant=self.variant, **PYTORCHS_WAY)
+
     def _run(self, given: Tensor, hx: State | None, lengths: Tensor | None) -> tuple[Tensor, State]:
         """All layers, on time-major input and a checked state."""
         y = floats("input", given, 3)
         if y.shape[2] != self.input_size:
             raise ValueError(f"input has width {y.shape[2]}, but input_size is {self.input_size}")
-        common = {"lengths": lengths, "variant": self.variant, **PYTORCHS_WAY}
         y0 = c0 = None
         y_finals, c_finals = [], []
         for layer in range(self.num_layers):
@@ -139,8 +147,7 @@ class LSTM(PackableLSTM):
                 )
             if layer and self.training and self.dropout > 0:
                 y = nn.functional.dropout(y, self.dropout)
-            weights = self._weights(layer, y)
-            y, y_final, c_final = run_layer(weights, input=y, y0=y0, c0=c0, **common)
+            y, y_final, c_final = self._layer(layer, input=y, y0=y0, c0=c0, lengths=lengths)
             y_finals.append(y_final)
             c_finals.append(c_final)
         if self.num_layers > 1:
@@ -206,13 +213,16 @@ class LSTM(PackableLSTM):
                 hx = h.unsqueeze(1), c.unsqueeze(1)
             lengths = None if lengths is None else lengths.reshape(-1)
             y, (h, c) = self._run(input.unsqueeze(1), hx, lengths)
-            return y.squeeze(1), (h.squeeze(1), c.squeeze(1))
+            return _free_to_change(y).squeeze(1), (h.squeeze(1), c.squeeze(1))
         if input.dim() != 3:
             raise ValueError(f"input must have 2 or 3 dimensions, got shape {tuple(input.shape)}")
         frames = input.transpose(0, 1) if self.batch_first else input
         if hx is not None:
             hx = self._checked_state(hx, (frames.shape[1],), input)
+        if torch.is_grad_enabled() and not frames.is_contiguous():
+            frames = frames.clone()  # PyTorch copies these too, which allows `input += y`
         y, state = self._run(frames, hx, lengths)
+        y = _free_to_change(y)
         return (y.transpose(0, 1) if self.batch_first else y), state
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nativeops.torch._fallback import has_hooks, needs_pytorch
+from nativeops.torch._fallback import has_hooks, is_served, needs_pytorch
 from nativeops.torch._lstm import Weights, packed_copy
 from nativeops.torch._tensors import floats
 
@@ -42,14 +42,23 @@ class PackableLSTM(nn.LSTM):
         pass
 
     def _init_flat_weights(self) -> None:
+        self.flatten_parameters()
+
+    def _update_flat_weights(self) -> None:
         pass
 
-    _update_flat_weights = _init_flat_weights
     __setattr__ = nn.Module.__setattr__  # type: ignore[assignment]
     _replicate_for_data_parallel = nn.Module._replicate_for_data_parallel
 
     def flatten_parameters(self) -> None:
-        """Does nothing: the kernels read the parameters where they are."""
+        """As PyTorch's, where calls go its way. Our kernels read the parameters where they are."""
+        first = next((each for each in self._parameters.values() if each is not None), None)
+        if first is not None and not is_served(first):
+            masks, self._masks = self._masks, []  # so that it sees the weights without dropout
+            try:
+                super().flatten_parameters()
+            finally:
+                self._masks = masks
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = nn.Module.__getstate__(self)
@@ -96,7 +105,11 @@ class PackableLSTM(nn.LSTM):
         # A weight that is a plain attribute, not a parameter, is set by someone before calls.
         if has_hooks(self) or not vars(self).keys().isdisjoint(self._flat_weights_names):
             return False
-        return not any(needs_pytorch(self, each) for each in self.parameters())
+        # Under FSDP2 a parameter is a shard, except during its owner's forward.
+        return all(
+            type(p) in (Tensor, nn.Parameter) and not needs_pytorch(self, p)
+            for p in self.parameters()
+        )
 
     def _sources(self) -> list[Tensor | None]:
         return list(self.parameters() if self._modules else self._parameters.values())

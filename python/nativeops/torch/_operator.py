@@ -137,8 +137,12 @@ class Operator:
 
     # ---- Kernels ---------------------------------------------------------------------------------
 
+    def _named(self, values: Sequence[Any]) -> Values:
+        """The dispatcher leaves out the last arguments where they have their defaults."""
+        return dict(zip(self.names, values)) | dict(self._defaults[len(values) :])  # noqa: B905
+
     def _kernel(self, has_data: bool, *values: Any) -> tuple[Tensor, ...]:
-        given, first = dict(zip(self.names, values, strict=True)), values[0]
+        given, first = self._named(values), values[0]
         place = TorchPlace(first.device, self.rounds_gradient(given))
         outputs = self.allocate(given, place)
         if has_data:
@@ -161,7 +165,7 @@ class Operator:
 
     def _autograd_kernel(self, is_direct: bool, *values: Any) -> Any:
         if forward_ad._current_level >= 0:  # under jvp of grad, the tangents show only here
-            for name, value in zip(self.names, values, strict=True):
+            for name, value in self._named(values).items():
                 refuse_tangent(name, value)
         if not is_tracked(values):
             return self._dispatch(values)
@@ -171,7 +175,7 @@ class Operator:
             return self._function_at_level.apply(*self._requesting(values, is_direct))
 
     def _requesting(self, values: Sequence[Any], is_direct: bool) -> Iterable[Any]:
-        given = dict(zip(self.names, values, strict=True))
+        given = self._named(values)
         if self.gradient:
             self.request(given, is_direct)
         return given.values()

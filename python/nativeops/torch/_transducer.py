@@ -38,12 +38,6 @@ def target_rows(targets: Integers) -> Tensor:
     return rows
 
 
-def counted_from_the_end(blank: int, labels: int) -> int:
-    """The blank's label, where -1 means the last of `labels`."""
-    blank = integer("blank", blank)
-    return blank + labels if -labels <= blank < 0 else blank
-
-
 def check_on_host(given: Values, place: TorchPlace, frames: int) -> None:
     """Narrows the targets, and refuses what C could only give a status for on a GPU."""
     if given["target_lens"] is not None:
@@ -146,11 +140,10 @@ def rnnt_loss(
             sigma=sigma,
             delay_penalty=delay_penalty,
         )
-    labels = logits.shape[3] - (0 if durations is None else given["durations"].numel())
     loss: Tensor = _LOSS(
         **given,
         kind="logits" if flag("fused_log_softmax", fused_log_softmax) else "log_prob",
-        blank=counted_from_the_end(blank, labels),
+        blank=integer("blank", blank),
         clamp=max(real("clamp", clamp), 0.0),
         for_mean=reduction == "mean",
         max_scratch_bytes=budget(max_scratch_bytes),
@@ -216,7 +209,7 @@ def transducer_align(
     target_lens: Integers | None = None,
     *,
     kind: str,
-    blank: int = 0,
+    blank: int,
     monotonic: bool = False,
     durations: Integers | None = None,
     sigma: float = 0.0,
@@ -225,7 +218,7 @@ def transducer_align(
 ) -> TransducerAlignResult:
     """`nativeops.transducer_align` for tensors, without a gradient. `targets` is (B, L).
 
-    A negative `blank` counts from D, as in `rnnt_loss`.
+    `blank` has no default, since that of `rnnt_loss` is -1, the last label, and NumPy's is 0.
     """
     given: dict[str, Any] = admit(
         _ALIGN.entry,
@@ -239,6 +232,5 @@ def transducer_align(
         sigma=sigma,
         delay_penalty=delay_penalty,
     )
-    labels = scores.shape[3] - (0 if durations is None else given["durations"].numel())
-    given |= {"scores": given["scores"].detach(), "blank": counted_from_the_end(blank, labels)}
+    given |= {"scores": given["scores"].detach(), "blank": integer("blank", blank)}
     return TransducerAlignResult(**_ALIGN(**given, max_scratch_bytes=budget(max_scratch_bytes)))

@@ -29,7 +29,7 @@ ScratchSizes CpuBackend::scratch_sizes(const TransducerParams& params) const {
 void CpuBackend::run(LstmCalls calls, Buffer scratch, void* /*stream*/) {
   // The first call must write nothing if the second is to be refused.
   check_directions(calls.size(), [&](size_t k) {
-    if (k > 0) check_lstm(calls[k], scratch, path_.kernels);
+    if (k > 0) check_lstm(calls[k], scratch);
   });
   for (const LstmParams& params : calls) {
     run_lstm(params, scratch, path_.kernels, blas_, usable_threads(threads_));

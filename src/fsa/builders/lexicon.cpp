@@ -6,6 +6,7 @@
 // one's.
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "src/core/error.h"
 #include "src/core/tensor.h"
@@ -61,6 +62,7 @@ class Lexicon {
     check_lengths("labels", args.labels, INT32_MAX);
     check_lengths("alternative_outputs", args.alternative_outputs, INT32_MAX);
     for (int64_t slot = 0; slot < slots_.back(); ++slot) empties_.push_back(find_empty(slot));
+    for (int64_t slot = 0; slot < slots_.back(); ++slot) count_states(slot);
     for (size_t b = 0; b + 1 < slots_.size(); ++b) {
       const auto is_optional = [](int64_t empty) { return empty >= 0; };
       has_finals_ = has_finals_ || (slots_[b] < slots_[b + 1] &&
@@ -85,11 +87,44 @@ class Lexicon {
   };
 
   [[nodiscard]] double cost_of(int64_t a) const { return costs_.present ? costs_[a] : 0; }
-  [[nodiscard]] int64_t length_of(int64_t a) const {
+  [[nodiscard]] int32_t output_of(int64_t a) const { return outputs_.present ? outputs_[a] : 0; }
+  [[nodiscard]] int64_t labels_in(int64_t a) const {
     return first_labels_[a + 1] - first_labels_[a];
   }
-  [[nodiscard]] int64_t choices_in(int64_t slot) const {
-    return alternatives_[slot + 1] - alternatives_[slot] - (empties_[slot] >= 0 ? 1 : 0);
+  // Its states: one for each label, or none if it repeats another alternative.
+  [[nodiscard]] int64_t length_of(int64_t a) const {
+    return first_states_[a + 1] - first_states_[a];
+  }
+  [[nodiscard]] int64_t states_in(int64_t first_slot, int64_t end_slot) const {
+    return first_states_[alternatives_[end_slot]] - first_states_[alternatives_[first_slot]];
+  }
+
+  // Of the alternatives with the same labels and output label, only the cheapest gets states.
+  void count_states(int64_t slot) {
+    const auto compare = [&](int64_t a, int64_t b) {
+      auto order = std::pair(output_of(a), labels_in(a)) <=> std::pair(output_of(b), labels_in(b));
+      for (int64_t k = 0; k < labels_in(a) && std::is_eq(order); ++k) {
+        order = labels_[first_labels_[a] + k] <=> labels_[first_labels_[b] + k];
+      }
+      return order;
+    };
+    const int64_t first = alternatives_[slot];
+    std::vector<int64_t> sorted(alternatives_[slot + 1] - first);
+    std::iota(sorted.begin(), sorted.end(), first);
+    std::sort(sorted.begin(), sorted.end(), [&](int64_t a, int64_t b) {
+      const auto order = compare(a, b);
+      return std::is_eq(order) ? std::pair(cost_of(a), a) < std::pair(cost_of(b), b)
+                               : std::is_lt(order);
+    });
+    first_states_.resize(alternatives_[slot + 1] + 1);
+    choices_.push_back(0);
+    for (size_t i = 0; i < sorted.size(); ++i) {
+      if (i > 0 && std::is_eq(compare(sorted[i - 1], sorted[i]))) continue;
+      first_states_[sorted[i] + 1] = labels_in(sorted[i]);
+      choices_.back() += labels_in(sorted[i]) > 0 ? 1 : 0;
+    }
+    std::partial_sum(first_states_.begin() + first, first_states_.end(),
+                     first_states_.begin() + first);
   }
 
   // The slot's alternative without labels, or -1.
@@ -101,8 +136,8 @@ class Lexicon {
     int64_t empty = -1;
     for (int64_t a = alternatives_[slot]; a < alternatives_[slot + 1]; ++a) {
       if (!(cost_of(a) > -INFINITY)) check_cost(concat("costs[", a, "]").c_str(), costs_[a]);
-      if (length_of(a) > 0) continue;
-      if (empty >= 0 || (outputs_.present && outputs_[a] != 0)) {
+      if (labels_in(a) > 0) continue;
+      if (empty >= 0 || output_of(a) != 0) {
         fail(NOPS_ERROR_VALUE, "label_counts[", a, "] is 0, but a slot may have only one ",
              "alternative without labels, and that has no output label");
       }
@@ -122,7 +157,7 @@ class Lexicon {
       for (const Source& source : sources.first(k == 0 ? sources.size() : 0)) {
         sink.edge(source.state, to, label,
                   rounded_cost(source.cost + cost_of(a) + forward_ + extra));
-        if (outputs_.present && outputs_[a] != 0) sink.edge_outputs({&outputs_[a], 1});
+        if (output_of(a) != 0) sink.edge_outputs({&outputs_[a], 1});
       }
       sink.edge(first + k, to, label, rounded_cost(loop_ + extra));
     };
@@ -139,9 +174,9 @@ class Lexicon {
       cost_to_end.push_back(cost_to_end.back() + cost_of(empties_[closing]));
     }
     const auto has_junction = [&](int64_t slot) {
-      return choices_in(slot) > 1 && slot + 1 < end_slot;
+      return choices_[slot] > 1 && slot + 1 < end_slot;
     };
-    int64_t end = first_labels_[alternatives_[end_slot]] - first_labels_[alternatives_[first_slot]];
+    int64_t end = states_in(first_slot, end_slot);
     for (int64_t slot = first_slot; slot < end_slot; ++slot) end += has_junction(slot) ? 1 : 0;
     end += first_slot < end_slot ? 1 : 0;
 
@@ -149,8 +184,7 @@ class Lexicon {
     std::vector<Source> exits;
     int64_t next = 1;
     for (int64_t slot = first_slot; slot < end_slot; ++slot) {
-      const int64_t labels =
-          first_labels_[alternatives_[slot + 1]] - first_labels_[alternatives_[slot]];
+      const int64_t labels = states_in(slot, slot + 1);
       exits.clear();
       if (has_junction(slot)) exits.push_back({next + labels, 0});
       if (slot >= closing) exits.push_back({end, cost_to_end[end_slot - 1 - slot]});
@@ -171,6 +205,8 @@ class Lexicon {
 
   double loop_, forward_;
   std::vector<int64_t> slots_, alternatives_, first_labels_, empties_;
+  std::vector<int64_t> first_states_ = {0};  // by alternative
+  std::vector<int64_t> choices_;             // by slot: its alternatives that have states
   Vector<const int32_t> labels_;
   Vector<const float> costs_;
   Vector<const int32_t> outputs_;

@@ -1,6 +1,7 @@
 // The reader of OpenFst's and k2's text formats.
 #include <cmath>
 #include <limits>
+#include <optional>
 #include <unordered_map>
 
 #include "src/fsa/builders/text.h"
@@ -16,14 +17,27 @@ constexpr Argument kTable[] = {
     {NOPS_FIELD(Args, text), NOPS_UINT8, "?", {Use::kIn}, Layout::kDenseRows},
 };
 
-// k2's text fails on some earlier line, whose advice would be wrong for it.
-void refuse_if_k2(std::string_view text) {
+// Another format fails on some earlier line, whose advice would be wrong for it.
+void refuse_other_formats(std::string_view text, bool expects_k2) {
   for (int64_t line = 1; !text.empty(); ++line) {
     Fields fields;
-    if (split(take_line(text), fields) < 3 || fields[2] != "-1") continue;
-    fail(NOPS_ERROR_PARSE, "line ", line,
-         ": the label -1 ends a path in k2's text, whose weights are scores and whose labels start",
-         " at 0. Read it with format=\"k2\" (in C, NOPS_FORMAT_K2)");
+    const size_t count = split(take_line(text), fields);
+    const auto refuse = [&](const char* cause) {
+      fail(NOPS_ERROR_PARSE, "line ", line, ": ", cause);
+    };
+    if (count == 1 && fields[0] == "\\data\\") {
+      refuse("this is an n-gram language model in the ARPA format, not a graph");
+    }
+    if (count > 4 && (fields[3] == "[" || fields[4] == "[")) {
+      refuse(
+          "these are k2's ragged labels. Write the graph with k2.to_str_simple, which leaves "
+          "them out, and read it with format=\"k2\" (in C, NOPS_FORMAT_K2)");
+    }
+    if (count > 2 && fields[2] == "-1" && !expects_k2) {
+      refuse(
+          "the label -1 ends a path in k2's text, whose weights are scores and whose labels "
+          "start at 0. Read it with format=\"k2\" (in C, NOPS_FORMAT_K2)");
+    }
   }
 }
 
@@ -52,6 +66,7 @@ class Reader {
       read_line(take_line(rest));
     }
     if (!lone_first_field_.empty() && is_archive()) refuse_key();
+    if (is_k2_ && has_start_) check_k2_end();
     if (graph_.finals.empty()) {
       line_ = std::max<int64_t>(line_, 1);
       refuse(has_start_ ? "the text ends with no final state"
@@ -65,7 +80,7 @@ class Reader {
  private:
   template <class... Parts>
   [[noreturn]] void refuse(const Parts&... parts) const {
-    if (!is_k2_) refuse_if_k2(text_);
+    refuse_other_formats(text_, is_k2_);
     // Advice on a later line would lead astray while a key is still there.
     const bool may_have_key = !lone_first_field_.empty() && line_ != first_line_;
     fail(NOPS_ERROR_PARSE, "line ", line_, ": ", parts...,
@@ -107,7 +122,8 @@ class Reader {
     if (const size_t zero = line.find('\0'); zero != line.npos) {
       refuse(&line[zero] == &text_.back()
                  ? "a zero byte ends the text; leave a C string's terminator out of its size"
-                 : "a zero byte: this is a binary file, not text");
+                 : "a zero byte: this is a binary file, or text in an encoding such as UTF-16. "
+                   "The text must be UTF-8");
     }
     Fields fields;
     const size_t count = split(line, fields);
@@ -145,10 +161,26 @@ class Reader {
     add_edge({state, to, input, said, count > required ? weight(fields[required]) : 0});
   }
 
-  // The start is state 0. A line of one field names the state that the edges labelled -1 enter.
+  // A text that was cut short lacks its last line, or ends in the first field of an edge.
+  void check_k2_end() const {
+    if (!k2_final_) {
+      refuse("the text ends without the line that names the final state, so it may be cut short");
+    }
+    for (const int32_t entered : k2_entered_) {
+      if (entered == *k2_final_) continue;
+      refuse("the text ends with the final state ", *k2_final_,
+             ", but an edge labelled -1 enters the state ", entered, "; it may be cut short");
+    }
+  }
+
+  // The start is state 0. The last line names the state that the edges labelled -1 enter.
   void read_k2_line(const Fields& fields, size_t count) {
     const int32_t state = index("state", fields[0]);
-    if (count == 1) return;
+    if (k2_final_) refuse("it follows the line that names the final state, which must be the last");
+    if (count == 1) {
+      k2_final_ = state;
+      return;
+    }
     if (count == 2 || count > 5) {
       refuse(
           "it has ", count,
@@ -161,6 +193,7 @@ class Reader {
     const float cost = count > 3 ? weight(fields[count - 1]) : 0;
     if (!ends) return add_edge({state, to, label(fields[2]), said, cost});
 
+    k2_entered_.push_back(to);
     if (args_.epsilons == NOPS_EPSILONS_REFUSE && final_positions_.contains(state)) {
       refuse("the state ", state, " has a second edge with the label -1. To combine them, ",
              kEpsilonsAdvice);
@@ -289,7 +322,9 @@ class Reader {
   int64_t first_line_ = 0;
   int64_t line_ = 0;
   bool has_start_ = false;
-  Plan read_;  // holds the text's own edges to the limit
+  std::optional<int32_t> k2_final_;
+  std::vector<int32_t> k2_entered_;  // by the edges labelled -1
+  Plan read_;                        // holds the text's own edges to the limit
   Transducer graph_;
   std::unordered_map<int32_t, size_t> final_positions_;
 };
@@ -313,8 +348,7 @@ Plan make_plan(Args& args) {
   }
   plan.check_inputs(kTable, &args);
   const std::string_view bytes(static_cast<const char*>(args.text.data), args.text.shape[0]);
-  std::string narrowed;
-  plan_without_epsilons(plan, Reader(args, plain_text(bytes, narrowed, args.acceptor != 0)).read(),
+  plan_without_epsilons(plan, Reader(args, plain_text(bytes, args.acceptor != 0)).read(),
                         semiring_of(args));
   return plan;
 }

@@ -27,8 +27,8 @@ inline std::string in_quotes(std::string_view field) {
 // For the OpenFst commands that messages advise.
 inline const char* acceptor_flag(bool acceptor) { return acceptor ? " --acceptor" : ""; }
 
-// The text without a byte order mark. UTF-16, which Windows shells write, is narrowed into `copy`.
-inline std::string_view plain_text(std::string_view bytes, std::string& copy, bool acceptor) {
+// The text without a byte order mark. Refuses the binary forms that graphs come in.
+inline std::string_view plain_text(std::string_view bytes, bool acceptor) {
   constexpr std::string_view kFstMagic = "\xd6\xfd\xb2\x7e";
   if (bytes.starts_with(kFstMagic)) {
     fail(NOPS_ERROR_PARSE, "line 1: this is a binary .fst file; turn it into text with `fstprint",
@@ -44,14 +44,7 @@ inline std::string_view plain_text(std::string_view bytes, std::string& copy, bo
   if (bytes.starts_with("\x1f\x8b")) {
     fail(NOPS_ERROR_PARSE, "line 1: this is a binary file, compressed by gzip; unpack it first");
   }
-  if (bytes.starts_with("\xef\xbb\xbf")) return bytes.substr(3);
-  const bool little_endian = bytes.starts_with("\xff\xfe");
-  if (!little_endian && !bytes.starts_with("\xfe\xff")) return bytes;
-  for (size_t i = 2; i < bytes.size(); i += 2) {
-    const bool narrow = i + 1 < bytes.size() && bytes[little_endian ? i + 1 : i] == 0;
-    copy += narrow ? bytes[little_endian ? i : i + 1] : '?';
-  }
-  return copy;
+  return bytes.starts_with("\xef\xbb\xbf") ? bytes.substr(3) : bytes;
 }
 
 // Reads all of `field`. Unlike std::from_chars, it takes a plus sign.

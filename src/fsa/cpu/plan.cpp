@@ -103,6 +103,15 @@ void order_sequences(const FsaParams& p, const Layout& layout) {
   });
 }
 
+// The kernels skip a sequence whose loss is NaN. Its gradient is NaN, and so is any sum with it.
+void pass_nan_to_weights(const FsaParams& p) {
+  for (int64_t b = 0; b < p.sequences; ++b) {
+    if (!std::isnan(p.loss[b]) || (p.d_loss.present && p.d_loss[b] == 0)) continue;
+    const FsaView automaton(p.fsa.data, p.shares_automaton() ? 0 : b);
+    for (int64_t e = 0; e < automaton.edges; ++e) p.d_weights[automaton.out_edge[e]] = NAN;
+  }
+}
+
 }  // namespace
 
 ScratchSizes fsa_scratch_sizes(const FsaParams& params, const KernelTable& kernels,
@@ -143,6 +152,7 @@ void run_fsa(const FsaParams& params, Buffer scratch, const KernelTable& kernels
     const bool is_best = params.semiring == Semiring::kBest;
     (is_best ? kernels.viterbi : kernels.fsa_sum)(params, work, worker, team);
   });
+  if (params.d_weights.present) pass_nan_to_weights(params);
 }
 
 }  // namespace nops::cpu

@@ -1,17 +1,20 @@
 #include "src/lstm/cpu/packed.h"
 
 #include <cstring>
+#include <utility>
 
-#include "src/lstm/cpu/narrow.h"
+#include "src/core/arena.h"
+#include "src/core/error.h"
+#include "src/core/limits.h"
+#include "src/lstm/cpu/strips.h"
 
 namespace nops::cpu {
 namespace {
 
-constexpr uint64_t kPackedMagic = 0x344b435053504f4e;  // "NOPSPCK4"
+constexpr uint64_t kPackedMagic = 0x354b435053504f4e;  // "NOPSPCK5"
 
 struct Header {
   uint64_t magic;
-  int64_t lanes;
   int64_t candidate_block;
   int64_t cells;
   int64_t input_width;
@@ -20,120 +23,152 @@ struct Header {
   int32_t has_w_proj;
   int32_t has_bias;
   Precision precision;
+  int64_t reserved;
+
+  // A narrow input is usually raw features, whose range 8 bits cannot hold, and costs little. So
+  // int8 leaves its weights in float16, where they then take no more bytes than w.
+  [[nodiscard]] Precision w_in_precision() const {
+    const bool is_narrow = 2 * input_width <= output_width;
+    return precision == Precision::kInt8 && is_narrow ? Precision::kFloat16 : precision;
+  }
+
+  // Whether `pack` could have written it. A stored buffer may be damaged.
+  [[nodiscard]] bool is_possible() const {
+    const int64_t deepest = precision == Precision::kInt8 ? kMostInt8Depth : kMaxExtent;
+    const auto within = [](int64_t value, int64_t most) { return value >= 0 && value <= most; };
+    return reserved == 0 && within(static_cast<int32_t>(precision), 2) &&
+           within(input_width, deepest) && within(output_width, deepest) &&
+           within(cells, deepest) && (has_w_proj != 0 || cells == output_width);
+  }
 };
-static_assert(sizeof(Header) == 64, "the panels start at a cache line");
+static_assert(sizeof(Header) == 64);
 
-// Offsets do not depend on the buffer's address, so that it can be copied.
-LstmPanels lay_out(Arena& arena, const Header& header) {
-  arena.take<Header>(1);
-  return take_panels(arena, {header.cells, header.input_width, header.output_width,
-                             header.has_w_in != 0, header.has_w_proj != 0, header.precision});
+struct Layout {
+  PackedWeights weights;
+  int64_t bytes = sizeof(Header);
+
+  // Without `data` it only counts the bytes.
+  explicit Layout(const Header& header, void* data = nullptr) {
+    const auto take = [&](int64_t rows, int64_t words) {
+      const int64_t offset =
+          std::exchange(bytes, bytes + round_up(checked_product(4, rows, words), 64));
+      return data == nullptr ? nullptr : static_cast<float*>(data) + offset / 4;
+    };
+    const auto take_matrix = [&](int64_t depth, int64_t cells, Precision precision) {
+      PackedMatrix matrix = {.depth = depth, .precision = precision};
+      matrix.strips = take(strips_for(cells), matrix.strip_words());
+      if (precision == Precision::kInt8) matrix.row_factors = take(1, round_up(depth, 32));
+      return matrix;
+    };
+    if (header.has_bias != 0) weights.b = {take(4, header.cells), 1, true};
+    weights.w = take_matrix(header.output_width, header.cells, header.precision);
+    if (header.has_w_in != 0) {
+      weights.w_in = take_matrix(header.input_width, header.cells, header.w_in_precision());
+    }
+    if (header.has_w_proj != 0) {
+      weights.w_proj =
+          take_matrix(header.cells, ceil_div(header.output_width, 4), header.precision);
+    }
+  }
+};
+
+Header header_for(const LstmWeights<const float>& weights, Precision precision) {
+  return {.magic = kPackedMagic,
+          .candidate_block = weights.w.order.g,
+          .cells = weights.w.cells(),
+          .input_width = weights.w_in.depth,
+          .output_width = weights.w.depth,
+          .has_w_in = weights.w_in.values.present ? 1 : 0,
+          .has_w_proj = weights.w_proj.values.present ? 1 : 0,
+          .has_bias = weights.b.present ? 1 : 0,
+          .precision = precision,
+          .reserved = 0};
 }
 
-int64_t bytes_for(const Header& header) {
-  Arena arena(16);
-  lay_out(arena, header);
-  return arena.buffer_bytes();
-}
-
-Header header_for(const LstmWeights& weights, Precision precision, int64_t lanes) {
-  return {kPackedMagic,
-          lanes,
-          weights.gates.g,
-          weights.cells,
-          weights.input_width,
-          weights.output_width,
-          weights.w_in.present ? 1 : 0,
-          weights.w_proj.present ? 1 : 0,
-          weights.b.present ? 1 : 0,
-          precision};
+const Header& checked_header(Buffer packed, GateBlocks gates) {
+  const auto* header = static_cast<const Header*>(packed.data);
+  if (packed.bytes < static_cast<int64_t>(sizeof(Header)) || header->magic != kPackedMagic ||
+      !header->is_possible()) {
+    fail(NOPS_ERROR_BUFFER,
+         "packed is damaged, or is in no format that this release's "
+         "nops_lstm_pack writes");
+  }
+  if (const int64_t bytes = Layout(*header).bytes; packed.bytes < bytes) {
+    fail(NOPS_ERROR_BUFFER, "packed is too small: it has ", packed.bytes, " of ", bytes, " bytes");
+  }
+  if (header->candidate_block != gates.g) {
+    fail(NOPS_ERROR_VALUE, "packed was made for the other gate_order");
+  }
+  return *header;
 }
 
 }  // namespace
 
-LstmPanels take_panels(Arena& arena, const PanelShape& shape) {
-  const int64_t columns = 4 * round_up(shape.cells, kMaxLanes);
-  const auto take = [&](int64_t depth, int64_t width, Precision precision) {
-    return arena.take<float>(stored_depth(depth, precision), width);
-  };
-  LstmPanels panels = {.precision = shape.precision};
-  if (shape.has_gate_panels) panels.w = take(shape.output_width, columns, shape.precision);
-  if (shape.has_w_in) {
-    panels.w_in_precision = w_in_precision(shape.precision, shape.input_width, shape.output_width);
-    if (shape.has_gate_panels) {
-      panels.w_in = take(shape.input_width, columns, panels.w_in_precision);
-    }
-    panels.b = arena.take<float>(columns);
-  }
-  if (shape.has_w_proj) {
-    const int64_t grain = (shape.precision == Precision::kFloat32 ? 1 : 4) * kMaxLanes;
-    panels.w_proj = take(shape.cells, round_up(shape.output_width, grain), shape.precision);
-  }
-  return panels;
+int64_t packed_bytes(const LstmWeights<const float>& weights, Precision precision) {
+  return Layout(header_for(weights, precision)).bytes;
 }
 
-int64_t packed_bytes(const LstmWeights& weights, Precision precision) {
-  return bytes_for(header_for(weights, precision, 0));
-}
-
-void pack(const KernelTable& kernels, const LstmWeights& weights, Precision precision,
-          Buffer packed) {
-  check_range(weights, precision);
-  const Header header = header_for(weights, precision, kernels.lanes);
-  // Vectors narrower than the widest leave some padding unwritten.
-  std::memset(packed.data, 0, bytes_for(header));
+void pack(const LstmWeights<const float>& weights, Precision precision, Buffer packed) {
+  const Header header = header_for(weights, precision);
+  check_range("w", weights.w, precision);
+  check_range("w_in", weights.w_in, header.w_in_precision());
+  check_range("w_proj", weights.w_proj, precision);
+  const auto [to, bytes] = Layout(header, packed.data);
+  std::memset(packed.data, 0, bytes);
   std::memcpy(packed.data, &header, sizeof(header));
-  Arena arena(16, packed.data);
-  const LstmPanels panels = lay_out(arena, header);
-  if (precision != Precision::kFloat32) return pack_narrow(weights, panels, kernels);
-  kernels.lstm_pack(weights, panels, {0, ceil_div(weights.cells, kernels.lanes)},
-                    {0, ceil_div(weights.output_width, kernels.lanes)});
+  if (to.b.present) std::copy_n(weights.b.data, weights.w.columns, to.b.data);
+  pack_matrix(weights.w, to.w);
+  pack_matrix(weights.w_in, to.w_in);
+  pack_matrix(weights.w_proj, to.w_proj);
 }
 
-LstmPanels packed_panels(const KernelTable& kernels, const LstmParams& params) {
-  const auto* header = static_cast<const Header*>(params.packed.data);
-  if (params.packed.bytes < static_cast<int64_t>(sizeof(Header)) || header->magic != kPackedMagic) {
-    fail(NOPS_ERROR_BUFFER, "packed was not written by this version's nops_lstm_pack");
+void unpack(Buffer packed, const LstmWeights<float>& weights) {
+  const Header& header = checked_header(packed, weights.w.order);
+  const PackedWeights from = Layout(header, packed.data).weights;
+  const auto check = [](const char* name, const BlockMatrix<float>& to, const PackedMatrix& held,
+                        int64_t columns) {
+    if (!to.values.present) return;
+    if (held.strips == nullptr) fail(NOPS_ERROR_VALUE, "packed was made without ", name);
+    if (to.depth == held.depth && to.columns == columns) return;
+    fail(NOPS_ERROR_SHAPE, name, " has shape (", to.depth, ", ", to.columns,
+         "), but packed holds (", held.depth, ", ", columns, ")");
+  };
+  check("w", weights.w, from.w, 4 * header.cells);
+  check("w_in", weights.w_in, from.w_in, 4 * header.cells);
+  check("w_proj", weights.w_proj, from.w_proj, header.output_width);
+  unpack_matrix(from.w, weights.w);
+  unpack_matrix(from.w_in, weights.w_in);
+  unpack_matrix(from.w_proj, weights.w_proj);
+  for (int64_t j = 0; j < weights.w.columns && weights.b.present; ++j) {
+    weights.b[j] = from.b.present ? from.b[j] : 0;
   }
-  if (header->lanes != kernels.lanes) {
-    fail(NOPS_ERROR_BUFFER, "packed was made for another SIMD path; pack with this context");
-  }
-  if (params.training && header->precision != Precision::kFloat32) {
+}
+
+PackedWeights packed_weights(const LstmParams& params) {
+  const Header& header = checked_header(params.packed, params.gates);
+  if (params.training && header.precision != Precision::kFloat32) {
     fail(NOPS_ERROR_VALUE, "packed holds ",
-         header->precision == Precision::kInt8 ? "int8" : "float16",
+         header.precision == Precision::kInt8 ? "int8" : "float16",
          " weights, which serve inference only, but training is set; set it to false");
   }
-  if (header->candidate_block != params.gates.g) {
-    fail(NOPS_ERROR_VALUE, "packed was made for the other gate_order");
-  }
-  if (header->cells != params.cells) {
+  if (header.cells != params.cells) {
     const bool is_guess = !params.z.present && !params.c0.present && !params.c_final.present;
-    fail(
-        NOPS_ERROR_SHAPE, "packed has H = ", header->cells, ", but the call has H = ", params.cells,
-        is_guess && header->has_w_proj != 0 ? "; with w_proj it needs c0 or c_final, to take H from"
+    fail(NOPS_ERROR_SHAPE, "packed has H = ", header.cells, ", but the call has H = ", params.cells,
+         is_guess && header.has_w_proj != 0 ? "; with w_proj it needs c0 or c_final, to take H from"
                                             : "");
   }
-  if (header->output_width != params.output_width) {
-    fail(NOPS_ERROR_SHAPE, "packed has ", header->has_w_proj != 0 ? "P" : "H", " = ",
-         header->output_width, ", but y has a width of ", params.output_width);
+  if (header.output_width != params.output_width) {
+    fail(NOPS_ERROR_SHAPE, "packed has ", header.has_w_proj != 0 ? "P" : "H", " = ",
+         header.output_width, ", but y has a width of ", params.output_width);
   }
-  if (params.has_x && header->has_w_in == 0) {
+  if (params.has_x && header.has_w_in == 0) {
     fail(NOPS_ERROR_VALUE, "packed was made without w_in, but x needs it");
   }
-  if (params.has_x && header->input_width != params.input_width) {
-    fail(NOPS_ERROR_SHAPE, "packed has I = ", header->input_width,
+  if (params.has_x && header.input_width != params.input_width) {
+    fail(NOPS_ERROR_SHAPE, "packed has I = ", header.input_width,
          ", but x has I = ", params.input_width);
   }
-  if (params.packed.bytes < bytes_for(*header)) {
-    fail(NOPS_ERROR_BUFFER, "packed is too small: it has ", params.packed.bytes, " of ",
-         bytes_for(*header), " bytes");
-  }
-  Arena arena(16, params.packed.data);
-  return lay_out(arena, *header);
-}
-
-bool packed_has_bias(Buffer packed) {
-  return static_cast<const Header*>(packed.data)->has_bias != 0;
+  return Layout(header, params.packed.data).weights;
 }
 
 }  // namespace nops::cpu

@@ -1,29 +1,29 @@
-// The buffer that nops_lstm_pack writes: a header, then the panels of kernels/lstm/cpu/work.h.
+// The buffer that nops_lstm_pack writes. It is a storage format: a header, the bias, and then w,
+// w_in and w_proj as in kernels/core/cpu/packed_matrix.h, each from a multiple of 64 bytes on.
 #pragma once
 
-#include "kernels/core/cpu/kernel_table.h"
-#include "src/core/arena.h"
+#include "kernels/lstm/cpu/work.h"
 
 namespace nops::cpu {
 
-struct PanelShape {
-  int64_t cells;
-  int64_t input_width;
-  int64_t output_width;
-  bool has_w_in;
-  bool has_w_proj;
-  Precision precision = Precision::kFloat32;
-  bool has_gate_panels = true;  // for w and w_in
+// Plain weights. An absent matrix has no rows and no columns.
+template <class Float>
+struct LstmWeights {
+  BlockMatrix<Float> w, w_in, w_proj;
+  Vector<Float> b;
 };
-LstmPanels take_panels(Arena& arena, const PanelShape& shape);
 
-int64_t packed_bytes(const LstmWeights& weights, Precision precision);
-void pack(const KernelTable& kernels, const LstmWeights& weights, Precision precision,
-          Buffer packed);
+struct PackedWeights {
+  PackedMatrix w, w_in, w_proj;
+  Vector<float> b;
+};
 
-// The panels in params.packed. Refuses a buffer that was packed for another call or SIMD path.
-LstmPanels packed_panels(const KernelTable& kernels, const LstmParams& params);
-// For a buffer that packed_panels has accepted.
-bool packed_has_bias(Buffer packed);
+int64_t packed_bytes(const LstmWeights<const float>& weights, Precision precision);
+void pack(const LstmWeights<const float>& weights, Precision precision, Buffer packed);
+// Fills those of the weights that are present.
+void unpack(Buffer packed, const LstmWeights<float>& weights);
+
+// What params.packed holds. Refuses a buffer that was packed for another call.
+PackedWeights packed_weights(const LstmParams& params);
 
 }  // namespace nops::cpu

@@ -34,14 +34,20 @@ Matrix<float> take_matrix(Arena& arena, int64_t rows, int64_t columns) {
   return {arena.take<float>(rows, stride), stride, 1, true};
 }
 
+void take_panels(Arena& arena, ForwardMatrix& matrix) {
+  if (!matrix.plain.values.present) return;
+  matrix.panels =
+      arena.take<float>(matrix.plain.depth, 4, round_up(matrix.plain.cells(), kMaxLanes));
+}
+
 void take_forward(Arena& arena, const LstmParams& p, LstmWork& work) {
   const int64_t visits = ceil_div(kWindowRows, std::max<int64_t>(p.sequences, 1));
   work.window_visits = std::max<int64_t>(1, std::min(visits, p.visits));
-  if (!p.packed.present) {
-    work.reads_unpacked = p.visits * p.sequences <= kMostUnpackedRows;
-    work.panels = take_panels(arena, {p.cells, p.input_width, p.output_width, p.has_x, p.has_w_proj,
-                                      Precision::kFloat32, !work.reads_unpacked});
+  if (p.visits * p.sequences > kMostUnpackedRows) {
+    take_panels(arena, work.w);
+    take_panels(arena, work.w_in);
   }
+  take_panels(arena, work.w_proj);
   if (p.has_w_proj) work.cell_outputs = take_matrix(arena, p.sequences, p.cells);
   if (p.has_x) {
     work.window_gates = arena.take<float>(work.window_visits, p.sequences, 4 * work.padded_cells);
@@ -57,7 +63,8 @@ void take_backward(Arena& arena, const LstmParams& p, int64_t span_blocks, LstmW
     work.window_cells = arena.take<float>(work.window_visits + 1, p.sequences, work.padded_cells);
   }
   if (p.variant == LstmVariant::kLowmem) {
-    work.panels = take_panels(arena, {p.cells, p.input_width, p.output_width, true, false});
+    take_panels(arena, work.w);
+    take_panels(arena, work.w_in);
     work.window_gates = arena.take<float>(work.window_visits, p.sequences, 4 * work.padded_cells);
   }
   const int64_t rows = std::min(work.span_visits, p.visits) * p.sequences;
@@ -76,6 +83,9 @@ Layout lay_out(Arena& arena, const LstmParams& p, int64_t span_blocks) {
   LstmWork& work = layout.work;
   work.padded_cells = round_up(p.cells, kMaxLanes);
   work.padded_outputs = round_up(p.output_width, kMaxLanes);
+  work.w.plain = {p.w, p.output_width, 4 * p.cells, p.gates};
+  work.w_in.plain = {p.w_in, p.input_width, 4 * p.cells, p.gates};
+  if (p.has_w_proj) work.w_proj.plain = {p.w_proj, p.cells, p.output_width, {}};
   work.rows = {.begin = arena.take<int32_t>(p.visits + 1),
                .sequence = arena.take<int32_t>(p.visits, p.sequences),
                .previous_frame = arena.take<int32_t>(p.visits, p.sequences),
@@ -137,8 +147,7 @@ uint64_t index_rows(const LstmParams& p, const Layout& layout) {
 }
 
 void attach_saved(const LstmParams& p, uint64_t padding_hash, LstmWork& work) {
-  const bool has_bias = p.packed.present ? packed_has_bias(p.packed) : p.b.present;
-  const SavedStamp stamp = p.stamp(kSavedMagicCpu, padding_hash, has_bias);
+  const SavedStamp stamp = p.stamp(kSavedMagicCpu, padding_hash);
   if (p.backward) {
     const auto& found = *static_cast<const SavedStamp*>(p.saved.data);
     if (found.magic != kSavedMagicCpu) {
@@ -222,8 +231,8 @@ ScratchSizes lstm_scratch_sizes(const LstmParams& params) {
   return {minimum, span_blocks == 1 ? minimum : scratch_bytes(params, span_blocks)};
 }
 
-void check_lstm(const LstmParams& params, Buffer scratch, const KernelTable& kernels) {
-  if (params.packed.present) static_cast<void>(packed_panels(kernels, params));
+void check_lstm(const LstmParams& params, Buffer scratch) {
+  if (params.packed.present) static_cast<void>(packed_weights(params));
   if (!params.backward) return;
   Arena arena(kCacheLineBytes, scratch.data);
   Layout layout = lay_out(arena, params, 1);
@@ -238,8 +247,12 @@ void run_lstm(LstmParams params, Buffer scratch, const KernelTable& kernels, con
   Layout layout = lay_out(arena, params, span_blocks);
   LstmWork& work = layout.work;
   if (params.packed.present) {
-    work.panels = packed_panels(kernels, params);
-    params.has_w_proj = work.panels.w_proj != nullptr;
+    const PackedWeights packed = packed_weights(params);
+    work.w.packed = packed.w;
+    work.w_in.packed = packed.w_in;
+    work.w_proj.packed = packed.w_proj;
+    params.has_w_proj = packed.w_proj.strips != nullptr;
+    if (packed.b.present) params.b = {packed.b.data, 1, true};
   }
   const uint64_t padding_hash = index_rows(params, layout);
   if (params.training) attach_saved(params, padding_hash, work);
@@ -252,9 +265,10 @@ void run_lstm(LstmParams params, Buffer scratch, const KernelTable& kernels, con
   const int64_t rows = work.rows.begin[params.visits];
   const int64_t depth = recurrent_depth(params) + 4 * params.input_width;
   const double total = static_cast<double>((rows + 2) * params.cells) *
-                       static_cast<double>(stored_depth(depth, work.panels.precision) + 100);
+                       static_cast<double>(stored_depth(depth, work.w.packed.precision) + 100);
   run_team(threads_for(total, work_per_thread, threads), [&](const Team& team) {
-    const LstmSplit split = choose_split(params, work.panels.precision, rows, kernels.lanes, team);
+    const LstmSplit split =
+        choose_split(params, work.w.packed.precision, rows, kernels.lanes, team);
     (params.backward ? kernels.lstm_backward : kernels.lstm_forward)(params, work, split, team);
   });
 }

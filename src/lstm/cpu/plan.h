@@ -8,7 +8,7 @@ namespace nops::cpu {
 
 ScratchSizes lstm_scratch_sizes(const LstmParams& params);
 // Throws what run_lstm would for `packed` and `saved`. It writes only to scratch.
-void check_lstm(const LstmParams& params, Buffer scratch, const KernelTable& kernels);
+void check_lstm(const LstmParams& params, Buffer scratch);
 void run_lstm(LstmParams params, Buffer scratch, const KernelTable& kernels, const Blas& blas,
               int32_t threads);
 

@@ -1,5 +1,7 @@
 #include "src/transducer/cpu/plan.h"
 
+#include <cmath>
+
 #include "src/core/cpu/threads.h"
 #include "src/transducer/wave.h"
 
@@ -75,6 +77,20 @@ Plan plan_within(const TransducerParams& p, int32_t threads, int64_t bytes) {
   return plan;
 }
 
+// The kernels skip a sequence whose loss is NaN. Its gradient is NaN, and so is any sum with it.
+void pass_nan_to_parameters(const TransducerParams& p) {
+  for (int64_t b = 0; b < p.sequences; ++b) {
+    if (!std::isnan(p.loss[b]) || (p.d_loss.present && p.d_loss[b] == 0)) continue;
+    for (int64_t d = 0; d < p.labels; ++d) {
+      if (p.joiner.d_bias.present) p.joiner.d_bias[d] = NAN;
+      for (int64_t j = 0; j < p.joiner.width && p.joiner.d_weight.present; ++j) {
+        p.joiner.d_weight(d, j) = NAN;
+      }
+    }
+    return;
+  }
+}
+
 }  // namespace
 
 ScratchSizes transducer_scratch_sizes(const TransducerParams& params, int32_t threads) {
@@ -107,6 +123,7 @@ void run_transducer(const TransducerParams& params, Buffer scratch, const Kernel
       joiner.d_bias[d] = static_cast<float>(taken.tile.bias_sums[d]);
     }
   });
+  if (joiner.present) pass_nan_to_parameters(params);
 }
 
 }  // namespace nops::cpu

@@ -27,6 +27,11 @@ void add_readings(std::span<const Slot> slots, const Walk& said, double cost, in
                   Walks& walks) {
   if (!slots.empty()) {
     for (const Alternative& each : slots.front()) {
+      const auto replaces = [&](const Alternative& other) {
+        return other.labels == each.labels && other.output == each.output &&
+               std::pair(other.cost, &other) < std::pair(each.cost, &each);
+      };
+      if (std::ranges::any_of(slots.front(), replaces)) continue;
       Walk longer = said;
       for (const double& label : each.labels) {
         longer = joined(longer, {label, &label == each.labels.data() ? each.output : 0});
@@ -83,6 +88,9 @@ Slot random_slot(Random& random) {
     each = {random.integers({random.pick({1, 1, 2})}, 0, 3).values, random.between(-2, 2) / 8.0,
             1.0 * random.between(0, 9)};
   }
+  if (!slot.empty() && random.chance(0.3)) {
+    slot.push_back({slot[0].labels, random.between(-1, 1) / 8.0, slot[0].output});
+  }
   if (slot.empty() || random.chance(0.4)) {
     slot.insert(slot.begin() + random.between(0, std::ssize(slot)),
                 {{}, random.between(0, 2) / 8.0});
@@ -115,7 +123,8 @@ TEST_CASE("lexicon: the paths are those of enumerating every reading", "[builder
 }
 
 TEST_CASE("lexicon: the edges are linear in the alternatives", "[builders][host]") {
-  const Slot word(100, {{1, 2}});
+  Slot word;
+  for (int32_t k = 0; k < 100; ++k) word.push_back({{1, 1.0 * k}});
   const Slot silence = {{{}}, {{0}}};
   const Automata automata = built(lexicon_fsa({{silence, word, silence, word, silence}}, 0, 0));
   CHECK(automata.edge_count() < 4 * 403);

@@ -67,7 +67,7 @@ std::string written(const Automata& automata, Random& random, bool k2 = false) {
     text += std::to_string(static_cast<int32_t>(automata.final_states(f)));
     text += k2 ? " 9999 -1" + end(-automata.final_weights(f)) : end(automata.final_weights(f));
   }
-  return text;
+  return k2 ? text + "9999" : text;
 }
 
 Automata readable_automaton(Random& random) {
@@ -178,7 +178,7 @@ TEST_CASE("reader: written automata read back exactly", "[builders][host]") {
     Automata automata = readable_automaton(random);
     expect_read(written(automata, random), automata);
     automata.starts = {0};
-    expect_read(written(automata, random, true) + "9999", automata, {.format = NOPS_FORMAT_K2});
+    expect_read(written(automata, random, true), automata, {.format = NOPS_FORMAT_K2});
   }
 }
 

@@ -1,6 +1,7 @@
 """nativeops.keras.LSTM beside Keras's own, on the backend that test_keras.py has chosen."""
 
 import importlib
+from unittest import mock
 
 import keras
 import numpy as np
@@ -9,7 +10,8 @@ from framework_helpers import FRAMES, LABELS, close, recognised, utterances
 from keras import ops
 
 from nativeops.keras import LSTM
-from support import normal
+from random_models import SEEDS, Blueprint, assert_agree
+from support import ROOT, normal, python
 
 BACKEND = keras.backend.backend()
 MASK = np.array([[1, 1, 1, 1, 1], [1, 1, 0, 0, 0], [0, 1, 0, 1, 0], [0, 0, 0, 0, 0]], bool)
@@ -148,3 +150,92 @@ def test_a_recogniser_learns_and_is_saved(rng, tmp_path):
     logits = loaded.predict(x[:100], verbose=0)
     close(logits, ops.convert_to_numpy(model(x[:100])))
     assert recognised(logits, lengths[:100], targets[:100], target_lens[:100]) >= 0.95
+
+
+def model_of(seed, kind):
+    plan = Blueprint(seed)
+    keras.utils.set_random_seed(seed)
+    x = keras.Input((None, 3))
+    y, layers = keras.layers.Dense(plan.width)(keras.layers.Masking()(x)), {}
+    for layer in plan.layers:
+        if layer.name not in layers:
+            made = kind(layer.cells, return_sequences=True, trainable=not layer.is_frozen)
+            layers[layer.name] = (
+                keras.layers.Bidirectional(made, "sum") if layer.is_reversed else made
+            )
+        y = layers[layer.name](y)
+    model = keras.Model(x, keras.layers.Dense(LABELS)(y))
+    model.compile(keras.optimizers.SGD(1.0), "mse")
+    batch = plan.x.swapaxes(0, 1) * (np.arange(len(plan.x)) < plan.lengths[:, None])[..., None]
+    return model, batch, plan.normal(*batch.shape[:2], LABELS)
+
+
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
+def test_a_random_model(seed):
+    (ours, *batch), (theirs, *_) = model_of(seed, LSTM), model_of(seed, keras.layers.LSTM)
+    ours.set_weights(theirs.get_weights())
+    found, expected = ([m.train_on_batch(*batch), *m.get_weights()] for m in (ours, theirs))
+    assert_agree(found, expected)
+
+
+LOADS = """
+import sys, keras, numpy as np, nativeops.keras
+model, batch = keras.saving.load_model(sys.argv[1]), np.load(sys.argv[2])
+np.savez(sys.argv[2], model.train_on_batch(*batch.values()), *model.get_weights())
+"""
+
+
+def test_a_saved_model_trains_on_in_a_new_process(tmp_path):
+    (ours, *batch), (theirs, *_) = model_of(0, LSTM), model_of(0, keras.layers.LSTM)
+    ours.set_weights(theirs.get_weights())
+    ours.save(tmp_path / "model.keras")
+    np.savez(tmp_path / "arrays.npz", *batch)
+    python("-c", LOADS, tmp_path / "model.keras", tmp_path / "arrays.npz")
+    expected = [theirs.train_on_batch(*batch), *theirs.get_weights()]
+    assert_agree(np.load(tmp_path / "arrays.npz").values(), expected)
+
+
+def test_a_stored_model():
+    folder = ROOT / "tests/python/stored/73cc3aa"
+    arrays, model = np.load(folder / "arrays.npz"), keras.saving.load_model(folder / "model.keras")
+    close(ops.convert_to_numpy(model(arrays["x"])), arrays["keras_y"])
+
+
+def test_the_shapes_of_a_mask(rng):
+    x, layer = normal(rng, 4, 5, 3), LSTM(6, return_sequences=True)
+
+    def run(mask):
+        return ops.convert_to_numpy(layer(x, mask=ops.convert_to_tensor(mask)))
+
+    close(run(MASK[..., None]), run(MASK))
+    close(run(MASK[2:3]), run(MASK[[2] * 4]))
+    for mask in (MASK.T, MASK.ravel(), MASK[:2], MASK[:, None], np.stack([MASK, MASK], 2)):
+        with pytest.raises(ValueError, match=r"mask has shape .*expected \(B, T\) = \(4, 5\)"):
+            run(mask)
+
+
+def test_an_empty_batch():
+    mask = ops.convert_to_tensor(np.ones((0, 3), bool))
+    assert LSTM(6, return_sequences=True)(np.ones((0, 3, 4), np.float32), mask=mask).shape == (
+        0,
+        3,
+        6,
+    )
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="only TensorFlow's ops cannot run under XLA")
+def test_the_error_says_that_keras_turned_xla_on():
+    from nativeops.tensorflow import ctc_loss
+
+    def loss(labels, logits):
+        return ctc_loss(ops.cast(labels, "int32"), logits, None, None, logits_time_major=False)
+
+    model = keras.Sequential([keras.Input((4, 3)), keras.layers.Dense(3)])
+    batch = np.ones((2, 4, 3)), np.ones((2, 1))
+    gpu = mock.Mock(device_type="GPU")
+    with mock.patch("tensorflow.config.list_physical_devices", return_value=[gpu]):
+        model.compile("sgd", loss)
+    with pytest.raises(NotImplementedError, match=r"Keras sets by itself.*jit_compile=False"):
+        model.fit(*batch, verbose=0)
+    model.compile("sgd", loss, jit_compile=False)
+    assert model.fit(*batch, verbose=0).history["loss"][0] > 0

@@ -8,7 +8,7 @@ from framework_helpers import LABELS, close, initial_weights, recognised, uttera
 import nativeops
 import nativeops.tensorflow as ops
 from nativeops._core.descriptions import ENTRIES
-from support import ctc_inputs, lstm_inputs, normal
+from support import ROOT, ctc_inputs, lstm_inputs, normal, python
 
 tf.config.set_visible_devices([], "GPU")
 _CPU = tf.config.list_physical_devices("CPU")[0]
@@ -210,3 +210,81 @@ def test_second_derivatives_are_refused(rng):
         d_w = inner.gradient(y, w)
     with pytest.raises(NotImplementedError, match="first derivatives only"):
         outer.gradient(d_w, z)
+
+
+def test_a_graph_refuses_second_derivatives_when_it_runs(rng):
+    z, w = map(tf.Variable, lstm_inputs(rng))
+
+    @tf.function(autograph=False)
+    def second():
+        return tf.gradients(tf.gradients(ops.lstm2(z, w)[0], w), z)
+
+    with pytest.raises(tf.errors.InvalidArgumentError, match="first derivatives only"):
+        second()
+
+
+@pytest.mark.parametrize("is_persistent", [False, True])
+def test_nested_functions_under_tapes_that_could_differentiate_twice(rng, is_persistent):
+    z, w = lstm_inputs(rng)
+    inner = tf.function(lambda z: ops.lstm2(z, w)[0])
+    outer, variable = tf.function(lambda z: 2 * inner(z)), tf.Variable(z)
+    with (
+        tf.GradientTape(watch_accessed_variables=not is_persistent),
+        tf.GradientTape(is_persistent) as tape,
+    ):
+        y = outer(variable)
+    close(tape.gradient(y, variable), nativeops.lstm2(z, w).backward(np.full(y.shape, 2)).d_z)
+
+
+def test_sparse_labels_in_any_order():
+    labels = tf.SparseTensor([[0, 1], [0, 0]], [2, 1], [1, 2])
+    close(ops.ctc_loss(labels, 5 * np.eye(3)[[1, 2], None], None, [2], blank_index=0), [0.02677])
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_final_weights_get_their_gradient(rng, is_shared):
+    scores, targets, *_ = ctc_inputs(rng)
+    hmm = nativeops.hmm_fsa(targets[: 1 if is_shared else 3], None, loop=0.3)
+    arrays = hmm.edges, hmm.weights, hmm.start_end_states
+    finals = rng.permutation(hmm.start_end_states[1, -1] + 1).astype(np.int32)
+    costs, lengths, d_loss = normal(rng, len(finals)), [9, 0, 2], np.float32([1, -2, 0.5])
+    costs[finals == 2] = np.inf
+
+    def total(costs):
+        fsa = nativeops.Fsa(*arrays, finals, costs)
+        return nativeops.full_sum(scores, fsa, lengths, kind="logits").loss
+
+    variable = tf.Variable(costs)
+    with tf.GradientTape() as tape:
+        fsa = ops.FsaTensors(*arrays, finals, variable)
+        loss = ops.full_sum_loss(scores, fsa, lengths, kind="logits")
+    assert loss.numpy().tolist() == total(costs).tolist()
+    steps = 0.05 * np.eye(len(costs))
+    expected = [(total(costs + step) - total(costs - step)) @ d_loss / 0.1 for step in steps]
+    close(tape.gradient(loss, variable, tf.constant(d_loss)), expected, 1e-3)
+    with pytest.raises(ValueError, match="final_weights needs a gradient"):
+        nativeops.Fsa(*arrays, finals, variable)
+
+
+VERSION_1 = """
+import tensorflow.compat.v1 as tf, nativeops.tensorflow as ops
+tf.disable_v2_behavior()
+logits = tf.zeros([2, 1, 3])
+loss = ops.ctc_loss([[0]], logits, [1], [2], blank_index=-1)
+y = ops.lstm_lowmem(logits, tf.zeros([4, 4]), None)[0]
+mean = ops.rnnt_loss(tf.zeros([1, 1, 1, 3]), tf.zeros([1, 0], tf.int32), [1], [0])
+print(*tf.Session().run([loss[0], mean, tf.size(tf.gradients(y, logits)[0])]))
+"""
+
+
+def test_tensorflow_1_mode():
+    close(list(map(float, python("-c", VERSION_1).stdout.split())), [np.log(3), np.log(3), 6])
+
+
+def test_a_stored_saved_model():
+    folder = ROOT / "tests/python/stored/73cc3aa"
+    arrays, model = np.load(folder / "arrays.npz"), tf.saved_model.load(folder / "saved_model")
+    with tf.GradientTape() as tape:
+        loss = model.loss(arrays["x"])
+    close(loss, arrays["saved_model_loss"])
+    assert tape.gradient(loss, model.w["w_proj"]).numpy().all()

@@ -53,7 +53,7 @@ CALLS = {
     nt.RNNTLoss: ((), {}),
     nt.joint_rnnt_loss: (JOINT, {}),
     nt.rnnt_loss: (RNNT, {}),
-    nt.transducer_align: (RNNT, {"kind": "cost"}),
+    nt.transducer_align: (RNNT, {"kind": "cost", "blank": 0}),
     nt.CTCLoss: ((), {}),
     nt.LSTM: ((3, 5), {}),
     nt.LSTMCell: ((3, 5), {}),

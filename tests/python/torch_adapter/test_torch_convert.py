@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -88,10 +89,65 @@ def test_a_parametrised_module_and_its_copies_stay_apart():
     torch.testing.assert_close(copied(X), original(X))
 
 
-def test_subclasses_are_left_alone():
-    for base, change in [(nn.LSTM, nt.convert), (nt.LSTM, nt.restore)]:
-        cls = type("Own", (base,), {})
-        assert type(change(cls(3, 4))) is cls
+def test_subclasses_are_left_alone_and_named():
+    theirs, ours = type("Own", (nn.LSTM,), {}), type("Own", (nt.LSTM,), {})
+    for change in (nt.convert, nt.quantize):
+        with pytest.warns(UserWarning, match=r"leaves subclasses alone.*model\.0 \(Own\)"):
+            assert type(change(nn.Sequential(theirs(3, 4)))[0]) is theirs
+    assert type(nt.restore(ours(3, 4))) is ours
+
+
+@pytest.mark.parametrize("options", [{}, {"bidirectional": True}, {"proj_size": 3}], ids=str)
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_what_may_be_changed_in_place(options, batch_first):
+    theirs = nn.LSTM(3, 4, batch_first=batch_first, **options)
+    ours, gradients = nt.convert(copy.deepcopy(theirs)), []
+    for lstm in (ours, theirs.double()):
+        x = X.to(lstm.weight_hh_l0.dtype, copy=True)
+        y, (h, c) = lstm(x)
+        if batch_first and lstm is ours:  # PyTorch's float32 kernel copies such an input
+            x += 1
+        (y.relu_().sum() + h.mul_(2).sum() + c.mul_(3).sum()).backward()
+        gradients.append([each.grad.float() for each in lstm.parameters()])
+    torch.testing.assert_close(*gradients)
+
+
+@pytest.fixture
+def fully_shard(tmp_path):
+    fsdp = pytest.importorskip("torch.distributed.fsdp")
+    if not hasattr(fsdp, "fully_shard"):
+        pytest.skip("this PyTorch has no FSDP2")
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (1,))
+    yield lambda module: fsdp.fully_shard(module, mesh=mesh)
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("shards_the_lstm", [False, True])
+def test_fsdp2(fully_shard, shards_the_lstm):
+    theirs = nn.Sequential(nn.Linear(3, 3), nn.LSTM(3, 4))
+    ours = copy.deepcopy(theirs)
+    if shards_the_lstm:
+        fully_shard(ours[1])
+    assert isinstance(nt.convert(fully_shard(ours))[1], nt.LSTM)
+    optimiser = torch.optim.SGD([*ours.parameters(), *theirs.parameters()], 0.5, foreach=False)
+    for _ in range(2):
+        with ours[1].packed_weights():
+            y, expected = ours(X)[0], theirs(X)[0]
+        torch.testing.assert_close(y, expected)
+        (y.sum() + expected.sum()).backward()
+        optimiser.step()
+    assert not isinstance(nt.restore(ours)[1], nt.LSTM)
+
+
+def test_weights_are_flattened_for_cudnn_where_calls_go_pytorchs_way():
+    with mock.patch.object(nn.LSTM, "flatten_parameters") as flatten:
+        lstm = nt.LSTM(3, 4)
+        lstm.flatten_parameters()
+        assert flatten.call_count == 0
+        lstm.double().flatten_parameters()
+        assert flatten.call_count == 2
 
 
 def test_errors_name_the_cause_and_change_nothing():

@@ -168,3 +168,11 @@ def test_torch_fx_never_runs_code_twice():
         torch.testing.assert_close(fx.GraphModule(model, Tracer().trace(model))(x), model(x))
     with pytest.raises(fx.proxy.TraceError, match="inside another module"):
         fx.symbolic_trace(nt.LSTM(3, 4))
+
+
+def test_a_bad_length_that_the_host_cannot_see_gives_nan():
+    lstm, x = nt.LSTM(3, 4, bidirectional=True).double(), torch.randn(5, 3, 3).double()
+    graph = torch.export.export(lstm, (x, None, torch.tensor([5, 5, 5]))).module()
+    y, (h, c) = graph(x, None, torch.tensor([6, 4, -1]))
+    for each in (y, h, c):
+        assert each.isnan().transpose(0, 1).flatten(1).double().mean(1).tolist() == [1, 0, 1]

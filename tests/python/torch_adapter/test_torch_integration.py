@@ -70,7 +70,7 @@ def alignments(x):
     soft = nt.full_sum(x.detach(), FSA, kind="cost", posteriors=True).posteriors
     forced = nt.ctc_align(x, TARGETS, LENGTHS, (2, 1), kind="logits", gaps=MASK.T[:, 2:])
     best = nt.viterbi(x, FSA, LENGTHS, kind="cost")
-    emitted = nt.transducer_align(rows_like(x), TARGETS, LENGTHS, (2, 1), kind="logits")
+    emitted = nt.transducer_align(rows_like(x), TARGETS, LENGTHS, (2, 1), kind="logits", blank=0)
     return soft, *emitted, *forced, *best, *nt.fast_baum_welch(x, *arrays, MASK)
 
 
@@ -408,3 +408,56 @@ def test_side_streams_and_graph_capture(device, path):
         torch.testing.assert_close(captured, value_and_gradient(step, x.detach().requires_grad_()))
     finally:
         nt.set_cuda_lstm_path("default")
+
+
+@every_loss
+def test_an_undefined_gradient_reaches_a_hook_as_zeros(loss_of):
+    class Undefined(torch.autograd.Function):
+        forward = staticmethod(lambda _, loss: loss.clone())
+        backward = staticmethod(lambda *_: None)
+
+    x, seen = leaf(), []
+    x.register_hook(seen.append)
+    Undefined.apply(loss_of(x)).backward()
+    torch.testing.assert_close(seen, [torch.zeros_like(x)])
+
+
+def test_a_nan_reaches_parameters_that_all_sequences_share():
+    x, weights = leaf().detach(), torch.zeros(FSA.num_edges, requires_grad=True)
+    encoder, predictor, weight, bias = (each.clone() for each in joiner_like(x))
+    encoder[1, 2, 0] = x[2, 1] = math.nan
+    for reduction in ("sum", "none"):
+        parameters = weight.requires_grad_(), bias.requires_grad_()
+        loss = nt.joint_rnnt_loss(
+            encoder, predictor, *parameters, TARGETS, LENGTHS, None, 0, reduction
+        )
+        assert all(each.isnan().all() for each in torch.autograd.grad(loss.sum(), parameters))
+    nt.full_sum_loss(x, FSA, LENGTHS, kind="cost", weights=weights).sum().backward()
+    assert weights.grad.isnan().tolist() == (FSA.edges[3] == 1).tolist()
+
+
+def test_a_value_that_needs_a_gradient_is_not_copied_without_a_word():
+    weights = torch.zeros(FSA.num_edges, requires_grad=True)
+    makers = [
+        lambda w: nativeops.Fsa(FSA.edges, w, FSA.start_end_states),
+        lambda w: nativeops.Fsa(FSA.edges, list(w), FSA.start_end_states),
+        lambda w: nativeops.hmm_fsa([[1]], None, loop=w[0]),
+        lambda w: nativeops.lexicon_fsa([["a"]], {"a": [[1]]}, forward=w[0]),
+    ]
+    for make in makers:
+        with pytest.raises(
+            ValueError, match=r"needs a gradient.*give them to full_sum as weights="
+        ):
+            make(weights)
+        assert not make(weights.detach()).weights.any()
+    with torch.no_grad():
+        assert makers[0](weights).num_edges == FSA.num_edges
+    with pytest.raises(ValueError, match="delay_penalty needs a gradient"):
+        nt.rnnt_loss(rows_like(leaf()), TARGETS, None, None, 0, delay_penalty=weights[0])
+    nt.full_sum_loss(leaf(), FSA, kind="cost", weights=list(weights)).sum().backward()
+    assert weights.grad.all()
+
+
+def test_transducer_align_has_no_default_blank():
+    with pytest.raises(TypeError, match="blank"):
+        nt.transducer_align(rows_like(leaf()), TARGETS, kind="logits")

@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import nativeops
 import nativeops.torch as nt
+from support import python
 
 # The least error shows that the weights really are rounded.
 BOUNDS = {"float32": (0, 1e-5), "float16": (1e-5, 1e-3), "int8": (5e-4, 1.5e-2)}
@@ -75,12 +76,13 @@ def test_a_cell_keeps_the_bound_frame_by_frame(x, precision):
 def test_backward_is_an_error_where_it_reaches_the_weights(x, precision):
     model = nt.quantize(Model(), precision)
     for module, given in [(model.lstm, x), (model.cell, torch.randn(3, 32))]:
-        with pytest.raises(RuntimeError, match=f"{precision} weights that are {NO_GRADIENT}"):
-            module(given)[0].sum().backward()
-    with pytest.raises(RuntimeError, match=NO_GRADIENT):
-        torch.func.grad(lambda given: torch.func.functional_call(model, given, x).sum())(
-            dict(model.named_parameters())
-        )
+        with pytest.raises(RuntimeError, match=NO_GRADIENT):
+            module(given.clone().requires_grad_())[0].sum().backward()
+    for parameters in (model.named_parameters(), Model().named_parameters()):
+        with pytest.raises(RuntimeError, match=NO_GRADIENT):
+            torch.func.grad(lambda given: torch.func.functional_call(model, given, x).sum())(
+                dict(parameters)
+            )
     model.requires_grad_(False)
     with pytest.raises(RuntimeError, match=NO_GRADIENT):
         torch.func.grad(lambda x: model(x).sum())(x)
@@ -106,26 +108,93 @@ def test_copies_give_the_same_bits(x):
         assert all(torch.equal(each(x), expected) for each in copies)
 
 
-def test_the_packed_weights_follow_the_parameters(x):
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_nothing_goes_stale(x, is_compiled):
     first, second = Model().eval(), Model()
-    model, expected = nt.quantize(first), nt.quantize(second)(x)
-    torch.testing.assert_close(model.state_dict(), first.state_dict(), rtol=0, atol=0)
-    before = model(x)
-    assert torch.equal(torch.func.functional_call(model, second.state_dict(), x), expected)
-    assert torch.equal(model(x), before)
-    with torch.no_grad():
-        for mine, other in zip(model.parameters(), second.parameters(), strict=True):
-            mine.copy_(other)
-    assert torch.equal(model(x), expected)
-
-    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    model.load_state_dict(first.state_dict())
-    y = compiled(x)
-    assert torch.equal(y, before)
+    model, other = nt.quantize(first), nt.quantize(second)
+    run = torch.compile(model, fullgraph=True, backend="aot_eager") if is_compiled else model
+    before, expected = run(x), other(x)
+    for state in (second.state_dict(), other.state_dict()):
+        assert torch.equal(torch.func.functional_call(model, state, x), expected)
+        assert torch.equal(run(x), before)
+        model.load_state_dict(state)
+        assert torch.equal(run(x), expected)
+        model.load_state_dict(first.state_dict())
+        assert torch.equal(run(x), before)
+    for mine, theirs in zip(*(m.state_dict().values() for m in (model, other)), strict=True):
+        mine.data.copy_(theirs)
+    y = run(x)
+    assert torch.equal(y, expected)
     with pytest.raises(RuntimeError, match=NO_GRADIENT):
         y.sum().backward()
-    assert b"nativeops" not in pickle.dumps(nt.restore(model).lstm)
-    torch.testing.assert_close(model(x), first(x))
+
+
+@pytest.mark.parametrize(("precision", "share"), [("int8", 0.28), ("float16", 0.52)])
+def test_one_small_copy_is_held_and_stored(precision, share):
+    original = nn.LSTM(256, 256, 2)
+    small = nt.quantize(original, precision)
+    assert len(pickle.dumps(small)) < share * len(pickle.dumps(original))
+    assert len(pickle.dumps(small.state_dict())) < share * len(pickle.dumps(original))
+
+
+@every_precision
+def test_restore_gives_the_rounded_weights(x, precision):
+    original = nn.Sequential(Model().eval(), nn.LSTM(3, 9, proj_size=5, bias=False))
+    restored = nt.restore(nt.quantize(original, precision))
+    assert b"nativeops" not in pickle.dumps(restored[1])
+    for (name, rounded), (own_name, exact) in zip(
+        restored.named_parameters(), original.named_parameters(), strict=True
+    ):
+        assert (name, rounded.requires_grad) == (own_name, True)
+        assert (rounded - exact).norm() <= BOUNDS[precision][1] * exact.norm()
+    assert_error(
+        nt.quantize(nt.quantize(original[0], precision), "float32")(x), restored[0](x), "float32"
+    )
+
+
+def test_a_state_that_does_not_fit_is_named():
+    small = nt.quantize(nn.LSTM(30, 40))
+    with pytest.raises(ValueError, match=r"weight_ih_l0 has shape \(160, 31\), expected"):
+        small.load_state_dict(nn.LSTM(31, 40).state_dict())
+    with pytest.raises(RuntimeError, match="size mismatch for packed_l0"):
+        small.load_state_dict(nt.quantize(nn.LSTM(30, 40), "float16").state_dict())
+    with pytest.raises(RuntimeError, match=r"Missing key.*packed_l0"):
+        small.load_state_dict({})
+
+
+def test_int8_takes_a_raw_feature():
+    torch.manual_seed(0)
+    lstm, x = nn.LSTM(64, 64), torch.randn(50, 4, 64)
+    x[..., 0] += 500
+    lstm.weight_ih_l0.data[:, 0] *= 0.002
+    assert_error(nt.quantize(lstm)(x)[0], lstm(x)[0], "int8")
+
+
+RUNS = """
+import sys, torch, nativeops.torch
+model, x, expected = torch.load(sys.argv[1], weights_only=False)
+for each in (model, torch.export.load(sys.argv[2]).module()):
+    torch.testing.assert_close(each(x), expected, atol=2e-3, rtol=0)
+"""
+
+
+def test_stored_weights_run_on_another_cpu(x, tmp_path):
+    model, paths = (
+        nt.quantize(nn.LSTM(12, 20, bidirectional=True)),
+        [tmp_path / "a", tmp_path / "b.pt2"],
+    )
+    torch.save((model, x, model(x)), paths[0])
+    torch.export.save(torch.export.export(model, (x,)), paths[1])
+    python("-c", RUNS, *paths, env={"NATIVEOPS_SIMD": "scalar"})
+
+
+def test_calls_that_go_pytorchs_way_use_the_rounded_weights(x, tmp_path):
+    model = nt.quantize(Model())
+    restored = nt.restore(copy.deepcopy(model))
+    with torch.backends.mkldnn.flags(enabled=False):
+        torch.testing.assert_close(*(torch.func.jvp(m, (x,), (x,)) for m in (model, restored)))
+    with pytest.raises(Exception, match=r"nativeops\.torch\.restore\(model\)"):
+        torch.onnx.export(model, (x,), tmp_path / "model.onnx", dynamo=True)
 
 
 @pytest.mark.parametrize("cls", [nn.LSTM, nt.LSTM])
@@ -133,7 +202,7 @@ def test_computed_weights(x, cls):
     original = parametrizations.weight_norm(cls(12, 32), "weight_hh_l0")
     expected = original(x)[0]
     quantized = nt.quantize(original)
-    assert quantized.state_dict().keys() == cls(12, 32).state_dict().keys()
+    assert quantized.state_dict().keys() == nt.quantize(cls(12, 32)).state_dict().keys()
     assert_error(quantized(x)[0], expected, "int8")
     assert torch.equal(original(x)[0], expected)
 
@@ -191,7 +260,7 @@ def test_a_refused_conversion_changes_nothing():
     small = nt.quantize(nn.LSTM(3, 4))
     with pytest.raises(TypeError, match="float64"):
         small.double()
-    assert small.weight_hh_l0.dtype is torch.float32
+    assert small.bias_hh_l0.dtype is torch.float32
 
 
 def test_a_model_without_an_lstm_gets_a_warning():

@@ -1,13 +1,17 @@
-"""What release 1.0 stored must open in every later one. Add fixtures; never rewrite these."""
+"""What a release stored must open in every later one. Add fixtures; never rewrite these."""
 
 import copy
 import pickle
+import re
 
+import pytest
 import torch
 from torch_helpers import assert_relative
 
 import nativeops.torch as nt
 from support import ROOT
+
+STORED = ROOT / "tests/python/stored/73cc3aa"
 
 
 def test_pickled_packed_weights():
@@ -31,7 +35,73 @@ def test_modules_saved_whole():
     assert ctc(y, [[1]], [4], [1]) == nt.ctc_loss(y, [[1]], [4], [1], kind="logits")
 
 
-def test_traced_and_cached_graphs_find_their_operators():
-    for schema in (ROOT / "tests/python/stored/1.0/torch_schemas.txt").read_text().splitlines():
+@pytest.mark.parametrize("release", ["1.0", "73cc3aa"])
+def test_traced_and_cached_graphs_find_their_operators(release):
+    """An operator may gain arguments at its end, with defaults."""
+    for schema in (STORED.with_name(release) / "torch_schemas.txt").read_text().splitlines():
         name = schema.removeprefix("nativeops::").partition("(")[0]
-        assert str(getattr(torch.ops.nativeops, name).default._schema) == schema
+        now = str(getattr(torch.ops.nativeops, name).default._schema)
+        assert re.sub(r", [^,=]+=\w+", "", now) == schema
+
+
+@pytest.fixture
+def stored():
+    return torch.load(STORED / "torch_modules.pt", weights_only=False)
+
+
+def outputs(modules, x):
+    return [modules.lstm(x)[0], modules.projected(x)[0], modules.cell(x[0])[0]]
+
+
+def test_converted_modules_and_names(stored):
+    assert all(value is getattr(nt, name) for name, value in stored["names"].items())
+    torch.testing.assert_close(
+        outputs(stored["converted"], stored["x"]), stored["outputs"]["float32"]
+    )
+    rows, rest = stored["x"][None], ([[1]], [6], [1])
+    expected = nt.rnnt_loss(rows, [[0]], *rest[1:], durations=[0, 1], sigma=0.1)
+    assert stored["losses"][1](rows, [[0]], *rest[1:]) == expected
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16", "int8"])
+def test_quantised_modules_run_and_give_back_their_float_weights(stored, precision):
+    model, floats = stored["quantised"][precision], stored["floats"].state_dict()
+    for each in (copy.deepcopy(model), model):
+        torch.testing.assert_close(outputs(each, stored["x"]), stored["outputs"][precision])
+    restored = nt.restore(pickle.loads(pickle.dumps(model)))
+    torch.testing.assert_close(restored.state_dict(), floats, rtol=0, atol=0)
+    model.load_state_dict({name: 0 * each for name, each in floats.items()})
+    assert not any(each.any() for each in nt.restore(model).parameters())
+
+
+def test_a_quantised_module_in_the_oldest_file_format(stored):
+    model = torch.load(STORED / "torch_legacy_format.pt", weights_only=False)
+    torch.testing.assert_close(outputs(model, stored["x"]), stored["outputs"]["int8"])
+
+
+def test_a_quantised_modules_state_dict(stored):
+    model = nt.quantize(stored["converted"].apply(lambda m: getattr(m, "reset_parameters", int)()))
+    model.load_state_dict(stored["state_dict"])
+    torch.testing.assert_close(outputs(model, stored["x"]), stored["outputs"]["int8"])
+
+
+def test_packed_weights_with_a_projection_and_a_precision(stored):
+    expected = torch.load(STORED / "graph_outputs.pt")["packed"]
+    packed = pickle.loads((STORED / "torch_packed.pickle").read_bytes())
+    found = [nt.lstm2(stored["x"], packed[each])[0] for each in ("float32", "int8")]
+    torch.testing.assert_close(found, expected)
+    assert packed["float16"].precision == "float16"
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="PyTorch 2.13 wrote these files")
+@pytest.mark.parametrize("name", ["float", "int8", "losses", "packed", "token"])
+def test_exported_graphs(stored, name):
+    graph = torch.export.load(STORED / f"{name}.pt2").module()
+    if name == "token":
+        with pytest.raises(ValueError, match="export or trace the model again"):
+            graph(stored["x"])
+        return
+    for _ in range(2):
+        torch.testing.assert_close(
+            graph(stored["x"]), torch.load(STORED / "graph_outputs.pt")[name]
+        )
