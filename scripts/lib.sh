@@ -56,7 +56,7 @@ provided() {
     libzip-dev) pkg-config --exists libzip ;;
     catch2) pkg-config --exists catch2 ;;
     libopenblas-openmp-dev) true ;; # optional
-    libfst-tools | graphviz) true ;; # their tests skip
+    libfst-tools | graphviz | qemu-user) true ;; # their tests skip
     abigail-tools) have abidiff ;;
     python3-venv) python3 -c 'import ensurepip, venv' ;;
     *) have "$1" ;;

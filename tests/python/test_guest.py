@@ -4,10 +4,15 @@ Each test has a process of its own, which a fault would crash or hang.
 """
 
 import os
+import platform
+import shutil
+import subprocess
+import sys
 
 import pytest
 
 import nativeops
+from nativeops import capi
 from support import python
 
 needs_two_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
@@ -151,3 +156,17 @@ print(min(sleeps_in(call) for _ in range(5)))
 @needs_two_cores
 def test_passive_threads_sleep_at_each_frames_barrier():
     assert int(run(PASSIVE, env={"OMP_WAIT_POLICY": "passive"})) > 80
+
+
+ASKS_FOR_AVX2 = "import ctypes, sys; print(ctypes.CDLL(sys.argv[1]).nops_simd_supported(2))"
+
+
+@pytest.mark.skipif(
+    platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"), reason="needs qemu on x86"
+)
+@pytest.mark.parametrize("lacking", ["", "f16c", "fma", "bmi2", "avx2", "sse4.2"])
+def test_the_avx2_path_needs_every_feature_that_it_is_compiled_with(lacking):
+    cpu = "Haswell" + (f",-{lacking}" if lacking else "")
+    program = [os.path.realpath(sys.executable), "-ISc", ASKS_FOR_AVX2, capi.library_path()]
+    answer = subprocess.run(["qemu-x86_64", "-cpu", cpu, *program], capture_output=True, check=True)
+    assert int(answer.stdout) == (not lacking)

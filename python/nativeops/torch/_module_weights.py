@@ -31,15 +31,18 @@ class PackableLSTM(nn.LSTM):
 
     @property
     def _flat_weights(self) -> list[Any]:
+        return self._weights_for_pytorch()
+
+    @_flat_weights.setter
+    def _flat_weights(self, _: list[Any]) -> None:  # as code that drops weights does
+        pass
+
+    def _weights_for_pytorch(self) -> list[Any]:
         return [
             self._dropped(getattr(self, name), row) if index == 1 else getattr(self, name)
             for row, names in enumerate(self._all_weights)
             for index, name in enumerate(names)
         ]
-
-    @_flat_weights.setter
-    def _flat_weights(self, _: list[Any]) -> None:  # as code that drops weights does
-        pass
 
     def _init_flat_weights(self) -> None:
         self.flatten_parameters()

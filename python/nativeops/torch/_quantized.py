@@ -159,7 +159,8 @@ class QuantizedLSTM(Quantized, LSTM):
         return [f"_l{layer}", f"_l{layer}_reverse"][: 1 + self.bidirectional]
 
     def _shapes(self) -> dict[str, dict[str, tuple[int, int]]]:
-        cells, outputs, shapes = self.hidden_size, self.proj_size or self.hidden_size, {}
+        cells, outputs = self.hidden_size, self.proj_size or self.hidden_size
+        shapes: dict[str, dict[str, tuple[int, int]]] = {}
         for layer in range(self.num_layers):
             width = outputs * (1 + self.bidirectional) if layer else self.input_size
             own = {"weight_ih": (4 * cells, width), "weight_hh": (4 * cells, outputs)}
@@ -167,9 +168,7 @@ class QuantizedLSTM(Quantized, LSTM):
             shapes |= dict.fromkeys(self._rows(layer), own)
         return shapes
 
-    @property
-    def _flat_weights(self) -> list[Any]:  # type: ignore[override]
-        """For the calls that go PyTorch's way."""
+    def _weights_for_pytorch(self) -> list[Any]:
         rounded = {name: w for row in self._shapes() for name, w in self._unpack(row).items()}
         return [getattr(self, name, rounded.get(name)) for name in self._flat_weights_names]
 

@@ -21,12 +21,22 @@ class Strip {
   // Calls visit(weight, k, j) for each plain weight, with its row and its column in the strip.
   template <class Visit>
   void for_each(const Visit& visit) const {
-    for (int64_t k = 0; k < plain_.depth; ++k) {
+    const Matrix<Float> values = plain_.values;
+    // So many rows stay in the cache while their four blocks are visited.
+    const int64_t run = values.column_stride == 1 ? 16 : 128;
+    for (int64_t first = 0; first < plain_.depth; first += run) {
+      const int64_t end = std::min(first + run, plain_.depth);
       for (int64_t block = 0; block < 4; ++block) {
         const Range columns = columns_[block];
-        for (int64_t i = 0; i < std::min(columns.size(), kStripCells); ++i) {
-          visit(plain_.values(k, columns.begin + i), k, block * kStripCells + i);
-        }
+        const auto visit_rows = [&](auto count) {
+          for (int64_t k = first; k < end; ++k) {
+            for (int64_t i = 0; i < count; ++i)
+              visit(values(k, columns.begin + i), k, block * kStripCells + i);
+          }
+        };
+        // A count that is known unrolls the inner loop.
+        columns.size() < kStripCells ? visit_rows(columns.size())
+                                     : visit_rows(std::integral_constant<int64_t, kStripCells>());
       }
     }
   }
@@ -47,48 +57,42 @@ class Strip {
   Range columns_[4];
 };
 
-// The root mean square of a row's finite weights.
-float row_size(const BlockMatrix<const float>& matrix, int64_t k) {
-  double sum = 0;
-  for (int64_t j = 0; j < matrix.columns; ++j) {
-    const double weight = matrix.values(k, j);
-    if (std::isfinite(weight)) sum += weight * weight;
-  }
-  return static_cast<float>(
-      std::sqrt(sum / static_cast<double>(std::max<int64_t>(matrix.columns, 1))));
-}
-
 // A row of unusually small weights goes with an unusually large input, which would leave the other
 // inputs only a few levels; and the reverse. Moving that row's size into its input evens them out.
 // Rows near the median keep the factor 1, since there the weights say little about the inputs.
-void choose_row_factors(const BlockMatrix<const float>& matrix, float* factors) {
+void choose_row_factors(const BlockMatrix<const float>& from, const PackedMatrix& to) {
   constexpr double kUnusual = 4;
-  float* end = factors;
-  for (int64_t k = 0; k < matrix.depth; ++k) {
-    if (const float size = row_size(matrix, k); size > 0) *end++ = size;
+  float* sizes = to.row_factors;  // at first, the sum of each row's finite magnitudes
+  for (int64_t index = 0; index < strips_for(from.cells()); ++index) {
+    Strip(from, to, index).for_each([&](float weight, int64_t k, int64_t /*j*/) {
+      sizes[k] += std::isfinite(weight) ? std::abs(weight) : 0;
+    });
   }
-  float* middle = factors + (end - factors) / 2;
-  std::nth_element(factors, middle, end);
-  const double median = end == factors ? 1 : *middle;
-  for (int64_t k = 0; k < matrix.depth; ++k) {
-    const double ratio = row_size(matrix, k) / median;
-    const bool is_usual = ratio > 1 / kUnusual && ratio < kUnusual;
+  float* end = std::copy_if(sizes, sizes + from.depth, to.strips, [](float s) { return s > 0; });
+  float* middle = to.strips + (end - to.strips) / 2;
+  std::nth_element(to.strips, middle, end);
+  const double median = end == to.strips ? 1 : *middle;
+  for (int64_t k = 0; k < from.depth; ++k) {
+    const double ratio = sizes[k] / median;
+    const bool is_unusual = ratio <= 1 / kUnusual || ratio >= kUnusual;
     const double exponent = std::clamp(std::round(std::log2(ratio)), -60.0, 60.0);
-    factors[k] = is_usual ? 1 : static_cast<float>(std::exp2(exponent));
+    to.row_factors[k] = is_unusual ? static_cast<float>(std::exp2(exponent)) : 1;
   }
 }
 
 void pack_int8(const Strip<const float>& strip, const float* factors) {
   double largest[kStripColumns] = {};  // NaN for a column with a weight that is not finite
-  strip.for_each([&](double weight, int64_t k, int64_t j) {
-    largest[j] = std::isfinite(weight) ? std::max(largest[j], std::abs(weight) / factors[k]) : NAN;
+  strip.for_each([&](float weight, int64_t k, int64_t j) {
+    const double size = std::abs(weight / factors[k]);
+    largest[j] = std::isfinite(size) ? std::max(largest[j], size) : NAN;
   });
   int32_t sums[kStripColumns] = {};
   std::memset(&strip.byte(0, 0), 128, 4 * strip.quads() * kStripColumns);
-  strip.for_each([&](double weight, int64_t k, int64_t j) {
-    const auto level = largest[j] > 0 ? std::lround(127 / largest[j] * weight / factors[k]) : 0;
+  strip.for_each([&](float weight, int64_t k, int64_t j) {
+    const double exact = largest[j] > 0 ? 127 / largest[j] * (weight / factors[k]) : 0;
+    const auto level = static_cast<int32_t>(exact + std::copysign(0.5, exact));
     strip.byte(k, j) = static_cast<uint8_t>(128 + level);
-    sums[j] -= static_cast<int32_t>(128 * level);
+    sums[j] -= 128 * level;
   });
   for (int64_t j = 0; j < kStripColumns; ++j) strip.scale(j) = static_cast<float>(largest[j] / 127);
   std::memcpy(&strip.scale(kStripColumns), sums, sizeof(sums));
@@ -112,7 +116,7 @@ void check_range(const char* name, const BlockMatrix<const float>& matrix, Preci
 }
 
 void pack_matrix(const BlockMatrix<const float>& from, const PackedMatrix& to) {
-  if (to.precision == Precision::kInt8) choose_row_factors(from, to.row_factors);
+  if (to.precision == Precision::kInt8) choose_row_factors(from, to);
   for (int64_t index = 0; index < strips_for(from.cells()); ++index) {
     const Strip strip(from, to, index);
     if (to.precision == Precision::kInt8) {
