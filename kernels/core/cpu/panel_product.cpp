@@ -80,8 +80,8 @@ constexpr Tiles kTiles = []<int... I>(std::integer_sequence<int, I...> /*all*/) 
 (std::make_integer_sequence<int, kTileRows>());
 
 // `whole` has all of the panel's depth.
-void multiply_tiles(const Tiles& tiles, const float* const* a, int64_t rows, float* const* c,
-                    const Slab& whole) {
+HWY_INLINE void multiply_tiles(const Tiles& tiles, const float* const* a, int64_t rows,
+                               float* const* c, const Slab& whole) {
   if (rows == 0) return;
   // Tiles of nearly equal height: 8 rows are 4 + 4, since 2 would wait for their loads.
   const int64_t count = ceil_div(rows, kTileRows);
