@@ -34,6 +34,16 @@ subdir('src/core/cpu')  # blas_sources, blas_dependencies
 subdir('capi')  # capi_sources
 subdir('kernels/core/cuda')  # with_cuda, cuda_sources, cuda_dependencies
 
+subdir('python/shims')  # shim_sources, shim_call, python, python_headers
+
+# A wheel has the libraries in the package. It cannot hold links, so the file has the soname.
+library_dir = get_option('libdir')
+library_version = {'version': meson.project_version()}
+if get_option('python')
+  library_dir = python.get_install_dir() / 'nativeops/lib'
+  library_version = {}
+endif
+
 # All of the library but OpenBLAS and the CUDA backend.
 core_dependencies = [openmp, threads, cpp.find_library('dl', required: false)]
 core = static_library(
@@ -57,25 +67,29 @@ nativeops = library(
   link_args: private_link_args,
   link_depends: export_map,
   link_language: 'cpp',
-  version: meson.project_version(),
+  soversion: '1',
+  kwargs: library_version,
   install: true,
+  install_dir: library_dir,
 )
 nativeops_dep = declare_dependency(link_with: nativeops, include_directories: public_include)
 meson.override_dependency('nativeops', nativeops_dep)
 
 # The Python package looks for the shims beside the library.
-subdir('python/shims')  # shim_sources, shim_call
-foreach framework, sources : shim_sources
-  shared_library(
-    'nativeops_' + framework,
+foreach file, sources : shim_sources
+  shared_module(
+    fs.stem(file),
     sources,
+    name_prefix: '',
     link_whole: shim_call,
     cpp_args: '-DNOPS_WITH_CUDA=@0@'.format(with_cuda.to_int()),
     include_directories: private_include,
-    dependencies: [nativeops_dep, threads, cpp.find_library('dl', required: false)],
+    dependencies: [nativeops_dep, python_headers, threads, cpp.find_library('dl', required: false)],
     gnu_symbol_visibility: 'inlineshidden',
     install: get_option('python'),
+    install_dir: library_dir,
     install_rpath: '$ORIGIN',
+    install_tag: 'runtime',
   )
 endforeach
 

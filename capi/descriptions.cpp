@@ -20,17 +20,25 @@ constexpr nops_argument described(const Argument& argument, Use use) {
   const char* size = name == "scratch" ? "scratch_bytes"
                      : name == "saved" ? "saved_bytes"
                                        : "result_bytes";
-  return {.name = argument.name,
-          .shape = is_buffer ? size : argument.shape.text,
-          .gradient_of = argument.gradient_of(),
-          .choices = nullptr,
-          .offset = static_cast<int64_t>(argument.offset),
-          .type = is_buffer ? NOPS_ARGUMENT_BUFFER : NOPS_ARGUMENT_TENSOR,
-          .dtypes = argument.dtypes.bits,
-          .layout = static_cast<int32_t>(is_buffer ? Layout::kDenseRows : argument.layout),
-          .is_output = use == Use::kOut || use == Use::kOptionalOut,
-          .is_optional = use == Use::kOptionalIn || use == Use::kOptionalOut,
-          .reserved = 0};
+  nops_argument row = {
+      .name = argument.name,
+      .shape = is_buffer ? size : argument.shape.text,
+      .gradient_of = argument.gradient_of(),
+      .choices = nullptr,
+      .offset = static_cast<int64_t>(argument.offset),
+      .type = is_buffer ? NOPS_ARGUMENT_BUFFER : NOPS_ARGUMENT_TENSOR,
+      .dtypes = argument.dtypes.bits,
+      .layout = static_cast<int32_t>(is_buffer ? Layout::kDenseRows : argument.layout),
+      .is_output = use == Use::kOut || use == Use::kOptionalOut,
+      .is_optional = use == Use::kOptionalIn || use == Use::kOptionalOut,
+      .rank = argument.shape.rank,
+      .axes = {}};
+  for (int32_t i = 0; i < row.rank && !is_buffer; ++i) {
+    const auto [factor, letter, addend] = argument.shape.axes[i];
+    row.axes[i] = letter == 0 ? nops_axis{0, 0, factor, 0}
+                              : nops_axis{letter, std::max(factor, 1), addend, 0};
+  }
+  return row;
 }
 
 constexpr nops_argument described(const Option& option) {

@@ -1,9 +1,7 @@
-# The package is pure Python over the shared library, so one wheel serves every Python 3.10+.
-python = import('python').find_installation(pure: true)
 package_dir = python.get_install_dir() / 'nativeops'
 
 caches = ['__pycache__']
-foreach package : ['_core', '_debug', '_ops', '_traced', 'jax', 'tensorflow', 'torch']
+foreach package : ['_core', '_debug', '_front', '_graphs', '_numpy', 'jax', 'tensorflow', 'torch']
   caches += package / '__pycache__'
 endforeach
 install_subdir(

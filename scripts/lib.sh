@@ -57,6 +57,7 @@ provided() {
     catch2) pkg-config --exists catch2 ;;
     libopenblas-openmp-dev) true ;; # optional
     libfst-tools | graphviz | qemu-user) true ;; # their tests skip
+    python3-dev) have python3-config ;;
     abigail-tools) have abidiff ;;
     python3-venv) python3 -c 'import ensurepip, venv' ;;
     *) have "$1" ;;
@@ -88,7 +89,7 @@ need_packages() {
 
 # need_build_packages [DEBIAN_PACKAGE...]: what the library itself needs, and these.
 need_build_packages() {
-  need_packages g++ meson ninja-build pkg-config libhwy-dev libopenblas-openmp-dev "$@"
+  need_packages g++ meson ninja-build pkg-config libhwy-dev libopenblas-openmp-dev python3-dev "$@"
 }
 
 test_packages=(catch2 libsndfile1-dev abigail-tools cmake)
@@ -173,10 +174,9 @@ pip_install() {
 install_requirements() {
   local requirements
   python_env
-  quietly python -m pip install tomli
   mapfile -t requirements < <(python -c '
-import sys, tomli
-project = tomli.load(open("pyproject.toml", "rb"))["project"]
+import sys, tomllib
+project = tomllib.load(open("pyproject.toml", "rb"))["project"]
 extras = (project["optional-dependencies"][name] for name in sys.argv[1:])
 print(*sum(extras, project["dependencies"]), sep="\n")' "$@")
   pip_install "${requirements[@]}"

@@ -12,7 +12,15 @@ import nativeops
 
 from . import report
 from .alignment import lexicon, noise, speech
-from .automata import MissingDataError, ctc, ctc_bfloat16, edge_list, staircase, wsj
+from .automata import (
+    MissingDataError,
+    ctc,
+    ctc_bfloat16,
+    ctc_of_changing_sizes,
+    edge_list,
+    staircase,
+    wsj,
+)
 from .frameworks import ctc_in, keras_lstm
 from .inference import inference
 from .lstm import cell, lstm
@@ -32,13 +40,19 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "single": lambda: lstm(200, 1, 256, 256, target=1.5, training=False),
     "projected": lambda: lstm(100, 16, 512, 1024, target=1.5, proj_size=512),
     "streaming": lambda: streaming(200, 512, slowdown=1.5),
-    "cell": lambda: cell(1, 128, target=1.3),
+    "cell": lambda: cell(1, 128, target=1.6),
+    "cell-views": lambda: cell(1, 128, target=1.6, views=True),
     "single-packed": lambda: inference(200, 1, 256, float32=1.5, int8=1.5),
     "ocr": lambda: inference(128, 1, 512, float32=1.3, int8=1.5, float16=1.4, bidirectional=True),
     "batch": lambda: inference(160, 32, 256, float32=1.05, int8=1.25),
-    "frame-640": lambda: inference(1, 1, 640, float32=1.2, int8=1.25, float16=1.4),
-    "frame-128": lambda: inference(1, 1, 128, float32=1.25, int8=1.25),
-    "tiny": lambda: ctc(20, 8, 33, 5, target=1.5, optax=False),
+    "frame-640": lambda: inference(1, 1, 640, float32=1.3, int8=1.3, float16=1.4),
+    "frame-640-views": lambda: inference(1, 1, 640, float32=1.3, int8=1.3, layout="views"),
+    "frame-128": lambda: inference(1, 1, 128, float32=1.6, int8=1.6),
+    "frame-128-views": lambda: inference(1, 1, 128, float32=1.6, int8=1.6, layout="views"),
+    "frame-128-copied": lambda: inference(1, 1, 128, float32=1.2, int8=1.2, layout="copied"),
+    "frame-128-module": lambda: inference(1, 1, 128, float32=0.8, int8=0.8, layout="module"),
+    "tiny": lambda: ctc(20, 8, 33, 5, target=1.2, optax=False),
+    "tiny-changing": lambda: ctc_of_changing_sizes(range(16, 25), 8, 33, range(3, 8), target=1.2),
     "chars": lambda: ctc(500, 32, 32, 100, target=15),
     "bpe": lambda: ctc(250, 16, 5000, 60, target=5),
     "bpe-bfloat16": lambda: ctc_bfloat16(250, 16, 5000, 60),

@@ -13,6 +13,7 @@ from torch import Tensor
 
 import nativeops
 import nativeops.torch
+from nativeops._core.place import HOST
 
 from .automata import data_file
 from .measure import OURS, Contender, Goal, Results, Workload
@@ -99,7 +100,7 @@ def lexicon(frames: int, sequences: int, labels: int, words: int) -> Workload:
 
     def build() -> nativeops.Fsa:
         fsa = nativeops.lexicon_fsa(transcripts, entries, silence=0, loop=0.5, forward=0.9)
-        fsa._on_host()  # what its first use would do
+        fsa._prepared_for(HOST)  # what its first use would do
         return fsa
 
     def loss(fsa: nativeops.Fsa) -> Any:

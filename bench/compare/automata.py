@@ -1,7 +1,9 @@
 """The automaton workloads: CTC against PyTorch and optax, edge lists against RETURNN."""
 
+import itertools
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -105,6 +107,22 @@ def ctc(
         lambda: ctc_floor_seconds(logits, targets),
         separate_pools=optax,
     )
+
+
+def ctc_of_changing_sizes(
+    frames: range, sequences: int, labels: int, lengths: range, *, target: float
+) -> Workload:
+    """`ctc` with a new T and L on each call."""
+    sizes = itertools.product(frames, lengths)
+    each = [ctc(t, sequences, labels, length, target=target, optax=False) for t, length in sizes]
+
+    def in_turn(name: str) -> Contender:
+        runs = itertools.cycle([workload.contenders[name].run for workload in each])
+        return Contender(lambda: next(runs)(), _named)
+
+    shape = f"T={frames[0]}..{frames[-1]} B={sequences} D={labels} L={lengths[0]}..{lengths[-1]}"
+    contenders = {name: in_turn(name) for name in each[0].contenders}
+    return replace(each[0], shape=shape, contenders=contenders, floor_seconds=lambda: None)
 
 
 def ctc_bfloat16(frames: int, sequences: int, labels: int, length: int) -> Workload:

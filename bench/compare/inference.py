@@ -1,10 +1,12 @@
 """LSTM inference on packed weights, in each precision, against ONNX Runtime."""
 
 import copy
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -20,20 +22,34 @@ PEER, PEER_INT8 = "ONNX Runtime", "ONNX Runtime int8"
 TOLERANCES = {"float32": 1e-5, "float16": 1e-3, "int8": 1.5e-2, PEER_INT8: 3e-2}
 
 
-def _through_numpy(lstm: nn.LSTM, inputs: dict[str, Tensor], precision: str) -> Contender:
+def _inputs_in(layout: str, x: Tensor) -> Iterator[Any]:
+    """The same values for call after call, as NumPy arrays in one of `inference`'s layouts."""
+    views = [x.numpy()]
+    if layout == "views":
+        buffers = [np.repeat(x.numpy().swapaxes(0, 1), size, 1) for size in range(1, 101)]
+        views = [buffer[:, -1:].swapaxes(0, 1) for buffer in buffers]
+    elif layout == "copied":
+        views = [np.repeat(x.numpy(), 2, -1)[..., ::2]]
+    return itertools.cycle(views)
+
+
+def _through_numpy(
+    lstm: nn.LSTM, inputs: dict[str, Tensor], layout: str, precision: str
+) -> Contender:
     w_in, w, b_in, b = (each.detach().numpy() for each in lstm.parameters())
     packed = nativeops.pack_lstm_weights(
         w.T, w_in=w_in.T, b=b_in + b, gate_order="ifgo", precision=precision
     )
-    x = inputs["X"].numpy()
+    frames = _inputs_in(layout, inputs["X"])
     h, c = (inputs[name][0].numpy() if name in inputs else None for name in ("h", "c"))
+    c = h if layout == "views" else c
     return Contender(
-        lambda: nativeops.lstm2(x, packed, y0=h, c0=c, training=False),
+        lambda: nativeops.lstm2(next(frames), packed, y0=h, c0=c, training=False),
         lambda result: {"y": torch.from_numpy(result.y)},
     )
 
 
-def _through_module(lstm: nn.LSTM, inputs: dict[str, Tensor], precision: str) -> Contender:
+def _through_module(lstm: nn.LSTM, inputs: dict[str, Tensor], _: str, precision: str) -> Contender:
     module, x = nativeops.torch.quantize(lstm, precision=precision), inputs["X"]
     state = (inputs["h"], inputs["c"]) if "h" in inputs else None
 
@@ -44,17 +60,22 @@ def _through_module(lstm: nn.LSTM, inputs: dict[str, Tensor], precision: str) ->
     return Contender(run, lambda returned: {"y": returned[0]})
 
 
-def _peer(lstm: nn.LSTM, inputs: dict[str, Tensor], *, int8: bool) -> Contender:
+def _peer(lstm: nn.LSTM, inputs: dict[str, Tensor], layout: str, *, int8: bool) -> Contender:
     # It computes only what is needed: the output of one frame is its state.
     outputs = ["Y_h", "Y_c"] if "h" in inputs else ["Y"]
     session = onnx_runtime.session(lstm, inputs, outputs, int8=int8)
     arrays = {name: each.numpy() for name, each in inputs.items()}
+    frames = _inputs_in(layout, inputs["X"])
+
+    def run() -> Any:
+        arrays["X"] = next(frames)
+        return session.run(outputs, arrays)
 
     def results(returned: list[Any]) -> Results:
         y = torch.from_numpy(returned[0])  # ([T,] directions, B, H)
         return {"y": y.transpose(-3, -2).reshape(*inputs["X"].shape[:2], -1)}
 
-    return Contender(lambda: session.run(outputs, arrays), results)
+    return Contender(run, results)
 
 
 def inference(
@@ -66,11 +87,17 @@ def inference(
     int8: float,
     float16: float | None = None,
     bidirectional: bool = False,
+    layout: str = "plain",
 ) -> Workload:
     """Each precision's argument is its target: float16's over our float32, the rest over the peer.
 
     Two directions go through the PyTorch module, and one through NumPy. A call of one frame takes
-    and returns the state, as a decoder's does.
+    and returns the state, as a decoder's does. Its `layout` is one of:
+
+    - "plain";
+    - "views": each frame is the last of a growing buffer, and h and c are the same array;
+    - "copied": the frame has a stride that neither library can read in place;
+    - "module": tensors, for the module of `quantize`.
     """
     lstm = nn.LSTM(cells, cells, bidirectional=bidirectional)
     inputs = {"X": torch.randn(frames, sequences, cells)}
@@ -78,11 +105,13 @@ def inference(
     if frames == 1:
         with torch.no_grad():
             state = lstm(torch.randn(20, sequences, cells))[1]
+        state = (state[0], state[0]) if layout == "views" else state
         inputs["h"], inputs["c"] = state
 
     def ours(precision: str) -> Contender:
-        through: Callable[..., Contender] = _through_module if bidirectional else _through_numpy
-        return replace(through(lstm, inputs, precision), tolerance=TOLERANCES[precision])
+        is_module = bidirectional or layout == "module"
+        through: Callable[..., Contender] = _through_module if is_module else _through_numpy
+        return replace(through(lstm, inputs, layout, precision), tolerance=TOLERANCES[precision])
 
     def reference() -> Results:
         wide = state and tuple(each.double() for each in state)
@@ -90,9 +119,9 @@ def inference(
 
     contenders = {
         OURS: ours("float32"),
-        PEER: _peer(lstm, inputs, int8=False),
+        PEER: _peer(lstm, inputs, layout, int8=False),
         "int8": ours("int8"),
-        PEER_INT8: replace(_peer(lstm, inputs, int8=True), tolerance=TOLERANCES[PEER_INT8]),
+        PEER_INT8: replace(_peer(lstm, inputs, layout, int8=True), tolerance=TOLERANCES[PEER_INT8]),
     }
     goals = [Goal((PEER,), float32), Goal((PEER_INT8,), int8, "int8", has_ceiling=False)]
     if float16:
@@ -100,7 +129,9 @@ def inference(
         goals.append(Goal((OURS,), float16, "float16"))
     flops = (1 + bidirectional) * 16 * cells * cells * frames * sequences
     return Workload(
-        f"T={frames} B={sequences} I=H={cells} packed" + ", bidirectional" * bidirectional,
+        f"T={frames} B={sequences} I=H={cells} packed"
+        + ", bidirectional" * bidirectional
+        + f", {layout}" * (layout != "plain"),
         contenders,
         tuple(goals),
         {"y": TOLERANCES["float32"]},

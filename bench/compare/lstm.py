@@ -1,6 +1,7 @@
 """The LSTM workloads: one layer and one direction, against torch.nn.LSTM and LSTMCell."""
 
 import copy
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -100,8 +101,11 @@ def lstm(
     )
 
 
-def cell(sequences: int, cells: int, *, target: float) -> Workload:
-    """One step of an LSTMCell from a given state, without a gradient."""
+def cell(sequences: int, cells: int, *, target: float, views: bool = False) -> Workload:
+    """One step of an LSTMCell from a given state, without a gradient.
+
+    With `views`, each input is the last frame of a growing buffer, and h and c are one tensor.
+    """
     peer, module = nn.LSTMCell(cells, cells), nativeops.torch.LSTMCell(cells, cells)
     module.load_state_dict(peer.state_dict())
     inputs = torch.randn(3, sequences, cells)
@@ -110,14 +114,18 @@ def cell(sequences: int, cells: int, *, target: float) -> Workload:
         return {"y": torch.stack(state)}
 
     def contender(module: nn.Module, x: Tensor, *state: Tensor) -> Contender:
+        buffers = [x[:, None].repeat(1, size, 1) for size in range(1, 101)]
+        frames = itertools.cycle([each[:, -1] for each in buffers] if views else [x])
+        state = (state[0], state[0]) if views else state
+
         def run() -> Any:
             with torch.no_grad():
-                return module(x, state)
+                return module(next(frames), state)
 
         return Contender(run, named)
 
     return Workload(
-        f"B={sequences} I=H={cells} LSTMCell",
+        f"B={sequences} I=H={cells} LSTMCell" + ", views" * views,
         {OURS: contender(module, *inputs), "PyTorch": contender(peer, *inputs)},
         (Goal(("PyTorch",), target),),
         TOLERANCES,

@@ -5,11 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nativeops._core.context import context_for
-from nativeops._core.descriptions import ENTRIES
-from nativeops._core.library import check, ffi, lib
-from nativeops._ops.packed import pack
-from nativeops.torch._place import TorchPlace
+from nativeops.capi import check, ffi, lib, tensor
 
 from .lstm import TOLERANCES, largest_error
 from .measure import OURS, Contender, Goal, Results, Workload, sgemm_flops
@@ -17,13 +13,25 @@ from .measure import OURS, Contender, Goal, Results, Workload, sgemm_flops
 WHOLE = "one long call"
 
 
+def _filled(struct: str, **fields: Any) -> Any:
+    """An argument struct. The caller keeps its tensors alive."""
+    views = {n: tensor(v.numpy()) if isinstance(v, Tensor) else v for n, v in fields.items()}
+    return ffi.new(f"{struct}*", {"struct_size": ffi.sizeof(struct), **views})
+
+
 def streaming(frames: int, cells: int, *, slowdown: float) -> Workload:
     """One sequence with z given. The argument structs are filled before the clock starts."""
     z = torch.randn(frames, 1, 4 * cells)
     w = torch.randn(cells, 4 * cells) / cells**0.5
-    place = TorchPlace(z.device)
-    packed = pack(place, {"w": w}, "ifgo")
-    options = {"gate_order": lib.NOPS_GATES_IFGO}
+    created, sizes = ffi.new("nops_context**"), ffi.new("nops_sizes*")
+    threads = torch.get_num_threads()
+    check(lib.nops_context_create(_filled("nops_context_options", threads=threads), created))
+    context, order = ffi.gc(created[0], lib.nops_context_destroy), lib.NOPS_GATES_IFGO
+    packing = _filled("nops_lstm_pack_args", w=w, gate_order=order)
+    check(lib.nops_lstm_pack_sizes(context, packing, sizes))
+    packed = torch.empty(sizes.result_bytes, dtype=torch.uint8)
+    packing.packed = tensor(packed.numpy())
+    check(lib.nops_lstm_pack(context, packing))
 
     def in_calls_of(count: int) -> Contender:
         y, state = torch.empty(frames, 1, cells), torch.zeros(2, 1, cells)
@@ -32,14 +40,14 @@ def streaming(frames: int, cells: int, *, slowdown: float) -> Workload:
             {"z": z_part, "y": y_part, "packed": packed, **carried}
             for z_part, y_part in zip(torch.split(z, count), torch.split(y, count), strict=True)
         ]
-        fill, sizes = ENTRIES["lstm_forward"].struct.fill, ffi.new("nops_sizes*")
-        args, _ = fill(place, calls[0], options)
-        check(lib.nops_lstm_forward_sizes(context_for(place), args, sizes))
-        scratch = place.allocate(sizes.scratch_bytes)
-        structs = [fill(place, {**call, "scratch": scratch}, options)[0] for call in calls]
+        first = _filled("nops_lstm_args", **calls[0], gate_order=order)
+        check(lib.nops_lstm_forward_sizes(context, first, sizes))
+        scratch = torch.empty(sizes.scratch_bytes, dtype=torch.uint8)
+        structs = [
+            _filled("nops_lstm_args", **call, scratch=scratch, gate_order=order) for call in calls
+        ]
 
         def run(_kept: tuple[Tensor, ...] = (z, packed, scratch)) -> Tensor:
-            context = context_for(place)
             state.zero_()
             for args in structs:
                 check(lib.nops_lstm_forward(context, args))

@@ -780,6 +780,14 @@ enum {
   NOPS_LAYOUT_MATRIX = 2      /* row-major or column-major */
 };
 
+/* An axis has the extent factor * letter + addend. Without a letter it is the addend. Frozen. */
+typedef struct nops_axis {
+  int32_t letter; /* 'T' and so on, or 0 */
+  int32_t factor;
+  int32_t addend;
+  int32_t reserved;
+} nops_axis;
+
 /* A field that an entry point uses. Strings that do not apply are null. */
 typedef struct nops_argument {
   const char* name; /* "scores", or "fsa.buffer" for a nested field */
@@ -794,7 +802,8 @@ typedef struct nops_argument {
   int32_t layout;          /* NOPS_LAYOUT_* */
   int32_t is_output;
   int32_t is_optional;
-  int32_t reserved;
+  int32_t rank;      /* 1 for a buffer, and 0 for an option */
+  nops_axis axes[4]; /* a tensor's `shape`, as numbers */
 } nops_argument;
 
 /* Both count from 0, and give null past the last. Indices may change between releases. */

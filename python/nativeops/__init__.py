@@ -5,28 +5,23 @@ time-major but for the transducers, and results float32 or int32. A cost is a ne
 logarithm.
 """
 
-import sys
-
-from nativeops._core.context import checked, get_num_threads, set_num_threads
 from nativeops._core.library import VERSION, DeviceError, NotFiniteError
 from nativeops._core.memory import release_scratch
+from nativeops._core.pickling import answers_to
+from nativeops._core.settings import checked, set_num_threads
+from nativeops._core.status import Status
 from nativeops._debug.dump import load_dump, replay_baum_welch, save_dump
-from nativeops._debug.info import BuildInfo, build_info
+from nativeops._debug.info import BuildInfo, build_info, get_num_threads
 from nativeops._debug.record import Recording, record, record_if_the_environment_asks
 from nativeops._debug.replay import ReplayedCall, replay
-from nativeops._ops.alignment import CtcAlignResult, WordSpan, align_words, ctc_align
-from nativeops._ops.automata import (
+from nativeops._front import losses as _losses
+from nativeops._front.alignments import (
     BaumWelchResult,
-    FullSumResult,
-    Status,
+    CtcAlignResult,
+    TransducerAlignResult,
     ViterbiResult,
-    ctc_loss,
-    fast_baum_welch,
-    fast_baum_welch_staircase,
-    full_sum,
-    viterbi,
 )
-from nativeops._ops.builders import (
+from nativeops._graphs.builders import (
     batch_fsas,
     ctc_fsa,
     hmm_fsa,
@@ -35,26 +30,36 @@ from nativeops._ops.builders import (
     read_fsa,
     staircase_fsa,
 )
-from nativeops._ops.fsa import Fsa
-from nativeops._ops.lstm import (
-    LstmGradients,
-    LstmResult,
-    _Tape,  # noqa: F401
-    lstm2,
-    lstm_generic,
-    lstm_lowmem,
-)
-from nativeops._ops.packed import PackedLstmWeights, pack_lstm_weights
-from nativeops._ops.transducer import (
+from nativeops._graphs.fsa import Fsa
+from nativeops._numpy.adapter import NUMPY
+from nativeops._numpy.losses import (
+    FullSumResult,
     JointTransducerResult,
-    TransducerAlignResult,
     TransducerResult,
+    ctc_loss,
+    full_sum,
     joint_transducer_loss,
-    transducer_align,
     transducer_loss,
 )
+from nativeops._numpy.lstm import (
+    LstmGradients,
+    LstmResult,
+    _Tape,  # noqa: F401 - for old pickles
+)
+from nativeops._numpy.packed import PackedLstmWeights
+from nativeops._numpy.words import WordSpan, align_words
 
 __version__ = VERSION
+
+lstm2 = NUMPY.lstm2
+lstm_generic = NUMPY.lstm_generic
+lstm_lowmem = NUMPY.lstm_lowmem
+pack_lstm_weights = NUMPY.pack_lstm_weights
+viterbi = NUMPY.viterbi
+fast_baum_welch = NUMPY.fast_baum_welch
+fast_baum_welch_staircase = NUMPY.fast_baum_welch_staircase
+ctc_align = NUMPY.ctc_align
+transducer_align = NUMPY.transducer_align
 
 __all__ = [
     "BaumWelchResult",
@@ -108,8 +113,11 @@ __all__ = [
     "viterbi",
 ]
 
-# Pickles of release 1.0 name these modules. All that they can hold, _Tape too, is found here.
-_OLD_MODULES = "automata builders context dump info library lstm memory packed record replay"
-sys.modules.update({f"nativeops._{name}": sys.modules[__name__] for name in _OLD_MODULES.split()})
-
+answers_to(
+    __name__,
+    "_automata _builders _context _dump _info _library _lstm _memory _packed _record _replay "
+    "_core.context _ops _ops.alignment _ops.automata _ops.builders _ops.lstm _ops.packed "
+    "_ops.transducer _traced",
+)
+answers_to(_losses.__name__, "_traced.losses")
 record_if_the_environment_asks()

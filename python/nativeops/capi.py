@@ -6,11 +6,11 @@
 from pathlib import Path
 from typing import Any
 
-from nativeops._core.descriptions import DTYPES
+from nativeops._core.convert import NUMPY_DTYPES
 from nativeops._core.library import check, ffi, header_path, lib, library_path
 from nativeops._core.memory import Array
 from nativeops._core.place import HOST
-from nativeops._core.structs import PACK_TENSOR
+from nativeops._core.structs import put_tensor
 
 __all__ = ["check", "ffi", "include_dir", "lib", "library_path", "tensor"]
 
@@ -22,14 +22,10 @@ def include_dir() -> Path:
 
 def tensor(array: Array) -> Any:
     """A nops_tensor that views a NumPy array of one of C's dtypes. Keep the array alive."""
-    try:
-        address, dtype, memory, shape, strides = HOST.describe(array)
-    except KeyError:
-        raise TypeError(f"array must be one of {', '.join(DTYPES)}, got {array.dtype}") from None
-    if array.ndim > 4 or not array.flags.aligned:
+    if array.dtype not in NUMPY_DTYPES.values():
+        raise TypeError(f"array must be one of {', '.join(NUMPY_DTYPES)}, got {array.dtype}")
+    description, view = HOST.describe(array), ffi.new("nops_tensor*")
+    if description is None:
         raise ValueError(f"array must be aligned and of rank 4 at most, got shape {array.shape}")
-    view = ffi.new("nops_tensor*")
-    PACK_TENSOR[array.ndim](
-        ffi.buffer(view), 0, address, dtype, memory, array.ndim, *shape, *strides
-    )
+    put_tensor(view, 0, description)
     return view[0]

@@ -7,7 +7,6 @@
 #include <algorithm>
 #include <map>
 #include <mutex>
-#include <tuple>
 
 namespace nops::shim {
 namespace {
@@ -19,8 +18,7 @@ constexpr int64_t kDefaultScratchCap = int64_t{1} << 30;
 struct Contexts {
   std::mutex mutex;
   nops_context_options settings{};
-  std::multimap<std::tuple<int32_t, int32_t, int32_t, int32_t, int32_t, int32_t>, nops_context*>
-      idle;
+  std::map<std::array<int32_t, 7>, std::vector<nops_context*>> idle;  // by their options
 };
 
 // Never destroyed: a framework's threads may still call while the process exits.
@@ -29,7 +27,7 @@ Contexts& contexts() {
   return *all;
 }
 
-// Both frameworks make their GPU's context current before they call. Their own numbers for a GPU
+// TensorFlow and XLA make their GPU's context current before they call. Their own numbers for a GPU
 // need not be CUDA's.
 int32_t current_gpu() {
   static auto* const get_device = reinterpret_cast<int (*)(int32_t*)>(
@@ -41,25 +39,29 @@ int32_t current_gpu() {
   return device;
 }
 
-std::shared_ptr<nops_context> borrow_context(std::string_view entry, bool on_gpu) {
+std::shared_ptr<nops_context> borrow_context(std::string_view entry, const CallOptions& call) {
   std::unique_lock lock(contexts().mutex);
   nops_context_options options = contexts().settings;
   options.struct_size = sizeof(options);
-  if (on_gpu) {
+  if (call.threads != 0) options.threads = call.threads;
+  if (call.simd != 0) options.simd = call.simd;
+  if (call.checked >= 0) options.checked = call.checked;
+  if (call.on_gpu) {
     options.backend = NOPS_BACKEND_CUDA;
-    options.device = current_gpu();
+    options.device = call.gpu >= 0 ? call.gpu : current_gpu();
+    options.allow_tf32 = call.allow_tf32;
     const bool needs_blas = entry.starts_with("lstm") || entry.starts_with("joint");
-    options.lstm_path = needs_blas ? NOPS_LSTM_PATH_DEFAULT : NOPS_LSTM_PATH_NONE;
+    options.lstm_path = needs_blas ? call.lstm_path : NOPS_LSTM_PATH_NONE;
   }
-  const std::tuple key(options.backend, options.device, options.lstm_path, options.threads,
-                       options.simd, options.checked);
-  const auto idle = contexts().idle.extract(key);
+  auto& idle = contexts().idle[{options.backend, options.device, options.lstm_path, options.threads,
+                                options.simd, options.checked, options.allow_tf32}];
+  nops_context* context = idle.empty() ? nullptr : idle.back();
+  if (context != nullptr) idle.pop_back();
   lock.unlock();
-  nops_context* context = idle.empty() ? nullptr : idle.mapped();
   if (context == nullptr) check(nops_context_create(&options, &context));
-  return {context, [key](nops_context* used) {
+  return {context, [&idle](nops_context* used) {
             const std::lock_guard guard(contexts().mutex);
-            contexts().idle.emplace(key, used);
+            idle.push_back(used);
           }};
 }
 
@@ -71,23 +73,46 @@ void advise_huge_pages(void* data, size_t bytes) {
   madvise(data, bytes / page * page, MADV_HUGEPAGE);
 }
 
-}  // namespace
-
-void check(nops_status status) {
+Code code_of(nops_status status) {
   switch (status) {
-    case NOPS_OK:
-      return;
     case NOPS_ERROR_OUT_OF_MEMORY:
-      throw Error(Code::kResourceExhausted, nops_last_error());
+      return Code::kResourceExhausted;
     case NOPS_ERROR_UNSUPPORTED:
-      throw Error(Code::kUnimplemented, nops_last_error());
+      return Code::kUnimplemented;
     case NOPS_ERROR_NO_DEVICE:
     case NOPS_ERROR_DEVICE:
     case NOPS_ERROR_INTERNAL:
-      throw Error(Code::kInternal, nops_last_error());
+      return Code::kInternal;
     default:
-      throw Error(Code::kInvalidArgument, nops_last_error());
+      return Code::kInvalidArgument;
   }
+}
+
+}  // namespace
+
+Error::Error(nops_status failure, const std::string& message)
+    : std::runtime_error(message), code(code_of(failure)), status(failure) {}
+
+void check(nops_status status) {
+  if (status != NOPS_OK) throw Error(status, nops_last_error());
+}
+
+void Letters::bind(const nops_argument& argument, std::span<const int64_t> shape) {
+  for (int32_t i = 0; i < std::min<int64_t>(argument.rank, std::ssize(shape)); ++i) {
+    const nops_axis axis = argument.axes[i];
+    if (axis.letter == 0 || shape[i] < axis.addend || values_.at(axis.letter - 'A') >= 0) continue;
+    values_.at(axis.letter - 'A') = (shape[i] - axis.addend) / axis.factor;
+  }
+}
+
+Extents Letters::shape_of(const nops_argument& argument, int64_t unknown) const {
+  Extents shape;
+  shape.reserve(argument.rank);
+  for (const nops_axis axis : std::span(argument.axes, argument.rank)) {
+    const int64_t value = axis.letter == 0 ? 0 : values_.at(axis.letter - 'A');
+    shape.push_back(value < 0 ? unknown : axis.factor * value + axis.addend);
+  }
+  return shape;
 }
 
 nops_tensor dense_tensor(int32_t dtype, void* data, std::span<const int64_t> shape) {
@@ -96,22 +121,19 @@ nops_tensor dense_tensor(int32_t dtype, void* data, std::span<const int64_t> sha
   tensor.dtype = dtype;
   tensor.rank = static_cast<int32_t>(shape.size());
   if (shape.size() > std::size(tensor.shape)) return tensor;  // which the library refuses
-  int64_t stride = 1;
+  uint64_t stride = 1;  // it wraps for a size that the library refuses
   for (int32_t axis = tensor.rank - 1; axis >= 0; --axis) {
     tensor.shape[axis] = shape[axis];
-    tensor.strides[axis] = stride;
+    tensor.strides[axis] = static_cast<int64_t>(stride);
     stride *= shape[axis];
   }
   return tensor;
 }
 
 Call::Call(const nops_entry_point& entry, const CallOptions& options)
-    : entry_(entry),
-      options_(options),
-      args_(entry.struct_size / sizeof(uint64_t)),
-      context_(borrow_context(entry.name, options.on_gpu)) {
+    : entry_(entry), options_(options), args_(entry.struct_size / sizeof(uint64_t)) {
   args_[0] = entry.struct_size;
-  if (options.on_gpu) put(argument("stream"), options.stream);
+  if (options.on_gpu) put(argument("stream").offset, options.stream);
 }
 
 const nops_argument& Call::argument(std::string_view name) const {
@@ -122,27 +144,33 @@ const nops_argument& Call::argument(std::string_view name) const {
 }
 
 void Call::set_integer(const nops_argument& argument, int64_t value) {
-  if (argument.type == NOPS_ARGUMENT_INT64) return put(argument, value);
+  if (argument.type == NOPS_ARGUMENT_INT64) return put(argument.offset, value);
   if (value != static_cast<int32_t>(value)) {
     throw Error(Code::kInvalidArgument,
                 argument.name + (" is out of range: " + std::to_string(value)));
   }
-  put(argument, static_cast<int32_t>(value));
+  put(argument.offset, static_cast<int32_t>(value));
+}
+
+void Call::set_tensor(const nops_argument& argument, const nops_tensor& tensor) {
+  if (argument.is_output != 0 && !options_.on_gpu && tensor.data != nullptr) {
+    int64_t bytes = nops_dtype_bytes(tensor.dtype);
+    for (const int64_t extent : std::span(tensor.shape, tensor.rank)) bytes *= extent;
+    advise_huge_pages(tensor.data, bytes);
+  }
+  put(argument.offset, tensor);
 }
 
 void Call::set_tensor(const nops_argument& argument, int32_t dtype, void* data,
                       std::span<const int64_t> shape) {
   nops_tensor tensor = dense_tensor(dtype, data, shape);
-  if (options_.on_gpu) {
-    tensor = nops_in_cuda(tensor);
-  } else if (argument.is_output != 0) {
-    advise_huge_pages(data, tensor.shape[0] * tensor.strides[0] * nops_dtype_bytes(dtype));
-  }
+  if (options_.on_gpu) tensor = nops_in_cuda(tensor);
   const bool is_transposed = options_.batch_major && is_time_major(argument) && tensor.rank > 1;
-  put(argument, is_transposed ? nops_transposed(tensor, 0, 1) : tensor);
+  set_tensor(argument, is_transposed ? nops_transposed(tensor, 0, 1) : tensor);
 }
 
-nops_sizes Call::sizes() const {
+nops_sizes Call::sizes() {
+  if (!context_) context_ = borrow_context(entry_.name, options_);
   nops_sizes sizes{};
   check(entry_.sizes(context_.get(), args_.data(), &sizes));
   const int64_t least = sizes.min_scratch_bytes;
@@ -151,7 +179,8 @@ nops_sizes Call::sizes() const {
   if (budget < least) {
     throw Error(Code::kInvalidArgument,
                 std::string(entry_.name) + ": max_scratch_bytes is " + std::to_string(budget) +
-                    ", but this call needs at least " + std::to_string(least));
+                    ", but this call needs at least " + std::to_string(least) +
+                    (entry_.gradient != nullptr ? ", and its gradient may need more" : ""));
   }
   sizes.scratch_bytes = std::min(sizes.scratch_bytes, budget);
   return sizes;

@@ -1,7 +1,8 @@
-// What the shims for TensorFlow and XLA share: a call of any entry point, from its description.
-// A shim uses the public C API alone.
+// What the shims for Python, TensorFlow and XLA share: a call of any entry point, from its
+// description. A shim uses the public C API alone.
 #pragma once
 
+#include <array>
 #include <cstring>
 #include <memory>
 #include <span>
@@ -17,7 +18,7 @@ extern "C" NOPS_API void nops_shim_configure(int32_t threads, int32_t simd, int3
 
 namespace nops::shim {
 
-// Both frameworks report errors with gRPC's codes.
+// TensorFlow and XLA report errors with gRPC's codes.
 enum class Code : int32_t {
   kInvalidArgument = 3,
   kResourceExhausted = 8,
@@ -26,9 +27,11 @@ enum class Code : int32_t {
 };
 
 struct Error : std::runtime_error {
+  Error(nops_status failure, const std::string& message);
   Error(Code error_code, const std::string& message)
       : std::runtime_error(message), code(error_code) {}
   Code code;
+  nops_status status = NOPS_ERROR_VALUE;
 };
 
 // Throws the library's message if `status` is a failure.
@@ -53,14 +56,37 @@ nops_tensor dense_tensor(int32_t dtype, void* data, std::span<const int64_t> sha
 
 // In a batch-major call, the tensors described as (T, B, ...) are given as (B, T, ...).
 inline bool is_time_major(const nops_argument& argument) {
-  return std::string_view(argument.shape).starts_with("T, B");
+  return argument.axes[0].letter == 'T' && argument.axes[1].letter == 'B';
 }
 
+using Extents = std::vector<int64_t>;
+
+// The values of the letters in the arguments' shapes, each from the first input that has it.
+class Letters {
+ public:
+  Letters() { values_.fill(-1); }
+
+  void set(char letter, int64_t value) { values_.at(letter - 'A') = value; }
+  // `shape` may lack axes, and have negative extents for those that are not known.
+  void bind(const nops_argument& argument, std::span<const int64_t> shape);
+  [[nodiscard]] Extents shape_of(const nops_argument& argument, int64_t unknown) const;
+
+ private:
+  std::array<int64_t, 26> values_{};
+};
+
 struct CallOptions {
-  bool on_gpu = false;  // the one whose CUDA context is current
+  bool on_gpu = false;
   void* stream = nullptr;
   bool batch_major = false;
   int64_t max_scratch_bytes = -1;  // none
+  int32_t gpu = -1;                // the one whose CUDA context is current
+  // These three follow nops_shim_configure.
+  int32_t threads = 0;
+  int32_t simd = 0;
+  int32_t checked = -1;
+  int32_t allow_tf32 = 0;
+  int32_t lstm_path = NOPS_LSTM_PATH_DEFAULT;
 };
 
 // Set the arguments, ask for the sizes, provide the buffers, and run.
@@ -70,18 +96,25 @@ class Call {
 
   [[nodiscard]] const nops_argument& argument(std::string_view name) const;
   void set_integer(const nops_argument& argument, int64_t value);
-  void set_real(const nops_argument& argument, float value) { put(argument, value); }
+  void set_real(const nops_argument& argument, float value) { put(argument.offset, value); }
+  void set_tensor(const nops_argument& argument, const nops_tensor& tensor);
+  // A row-major one in the call's memory.
   void set_tensor(const nops_argument& argument, int32_t dtype, void* data,
                   std::span<const int64_t> shape);
+  // Makes an LSTM's other direction a part of this call.
+  void join(const Call& other) {
+    put(offsetof(nops_lstm_args, other_direction), other.args_.data());
+  }
 
-  // Checks the shapes. scratch_bytes is what to allocate, within the budget.
-  [[nodiscard]] nops_sizes sizes() const;
+  // Checks the shapes and the limits. scratch_bytes is what to allocate, within the budget.
+  [[nodiscard]] nops_sizes sizes();
+  // After `sizes`.
   void run(void* scratch, int64_t scratch_bytes);
 
  private:
   template <class T>
-  void put(const nops_argument& argument, const T& value) {
-    std::memcpy(reinterpret_cast<char*>(args_.data()) + argument.offset, &value, sizeof(T));
+  void put(int64_t offset, const T& value) {
+    std::memcpy(reinterpret_cast<char*>(args_.data()) + offset, &value, sizeof(T));
   }
 
   const nops_entry_point& entry_;

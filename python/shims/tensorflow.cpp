@@ -9,7 +9,6 @@
 // x_type of an absent tensor is bool: a shape function in C can read no other kind of attribute.
 #include <algorithm>
 #include <cctype>
-#include <map>
 #include <utility>
 
 #include "python/shims/tensorflow_op.h"
@@ -46,51 +45,11 @@ std::vector<Field> fields_of(const nops_entry_point& entry) {
   return fields;
 }
 
-// The values of the letters in the arguments' shapes, each from the first input that has it.
-class Letters {
- public:
-  explicit Letters(bool batch_major) : batch_major_(batch_major) {}
-
-  void bind(const nops_argument& argument, const Extents& shape) {
-    const std::vector<Axis> axes = axes_of(argument);
-    for (size_t i = 0; i < std::min(axes.size(), shape.size()); ++i) {
-      if (shape[i] < axes[i].addend) continue;
-      values_.emplace(axes[i].letter, (shape[i] - axes[i].addend) / axes[i].factor);
-    }
-  }
-
-  [[nodiscard]] Extents shape_of(const nops_argument& argument, int64_t unknown) const {
-    Extents shape;
-    for (const Axis& axis : axes_of(argument)) {
-      const auto value = values_.find(axis.letter);
-      shape.push_back(value == values_.end() ? unknown : axis.factor * value->second + axis.addend);
-    }
-    return shape;
-  }
-
- private:
-  struct Axis {
-    int64_t factor = 1;
-    char letter = '1';  // which has that value
-    int64_t addend = 0;
-  };
-
-  // From "T, 4H, L+1, 2".
-  [[nodiscard]] std::vector<Axis> axes_of(const nops_argument& argument) const {
-    std::vector<Axis> axes(1);
-    for (const char c : std::string_view(argument.shape)) {
-      if (c == ',') axes.emplace_back();
-      Axis& axis = axes.back();
-      if (std::isupper(c) != 0) axis.letter = c;
-      if (std::isdigit(c) != 0) (axis.letter == '1' ? axis.factor : axis.addend) = c - '0';
-    }
-    if (batch_major_ && is_time_major(argument)) std::swap(axes[0], axes[1]);
-    return axes;
-  }
-
-  bool batch_major_;
-  std::map<char, int64_t> values_ = {{'1', 1}};
-};
+// Turns a shape as the op has it into one as it is described, and back.
+Extents reordered(const nops_argument& argument, Extents shape, bool batch_major) {
+  if (batch_major && is_time_major(argument) && shape.size() > 1) std::swap(shape[0], shape[1]);
+  return shape;
+}
 
 // A shape function can read `batch_major` only as a type: bool for no, any other for yes.
 constexpr const char* kBatchMajor = "batch_major";
@@ -99,7 +58,8 @@ void infer_shapes(const nops_entry_point& entry, Shapes* shapes) {
   const auto is_set = [&](const std::string& name) {
     return attribute(ShapeInferenceContext_GetAttrType, shapes, name) != kBool;
   };
-  Letters letters(is_set(kBatchMajor));
+  const bool batch_major = is_set(kBatchMajor);
+  Letters letters;
   std::vector<const nops_argument*> outputs;
   int inputs = 0;
   for (const Field& field : fields_of(entry)) {
@@ -108,14 +68,14 @@ void infer_shapes(const nops_entry_point& entry, Shapes* shapes) {
     if (argument.is_output != 0) {
       outputs.push_back(&argument);
     } else {
-      const auto rank = std::ssize(letters.shape_of(argument, kUnknown));
-      letters.bind(argument, input_shape(shapes, inputs++, rank));
+      const Extents shape = input_shape(shapes, inputs++, argument.rank);
+      letters.bind(argument, reordered(argument, shape, batch_major));
     }
   }
   for (int i = 0; i < std::ssize(outputs); ++i) {
     const bool is_buffer = outputs[i]->type == NOPS_ARGUMENT_BUFFER;
-    set_output_shape(shapes, i,
-                     is_buffer ? Extents{kUnknown} : letters.shape_of(*outputs[i], kUnknown));
+    const Extents shape = is_buffer ? Extents{kUnknown} : letters.shape_of(*outputs[i], kUnknown);
+    set_output_shape(shapes, i, reordered(*outputs[i], shape, batch_major));
   }
 }
 
@@ -157,7 +117,8 @@ class Kernel {
     // Where no input gives a letter its value, the size query names the input that is wrong.
     for (int i = 0; i < std::ssize(outputs_); ++i) {
       const nops_argument& argument = *outputs_[i].argument;
-      if (argument.type == NOPS_ARGUMENT_TENSOR) allocate(i, letters.shape_of(argument, 0));
+      if (argument.type != NOPS_ARGUMENT_TENSOR) continue;
+      allocate(i, reordered(argument, letters.shape_of(argument, 0), options.batch_major));
     }
     const nops_sizes sizes = call.sizes();
     for (int i = 0; i < std::ssize(outputs_); ++i) {
@@ -169,13 +130,13 @@ class Kernel {
 
  private:
   Letters set_inputs(Call& call, Tensors& tensors) const {
-    Letters letters(options_.batch_major);
+    Letters letters;
     for (const Field& field : inputs_) {
       const nops_argument& argument = *field.argument;
       if (is_tensor(argument)) {
         const Tensors::View view = tensors.next_input();
         call.set_tensor(argument, view.dtype, view.data, view.shape);
-        letters.bind(argument, view.shape);
+        letters.bind(argument, reordered(argument, view.shape, options_.batch_major));
       } else if (is_number(argument)) {
         const Tensors::View view = tensors.next_input();
         if (!view.shape.empty()) throw Error(Code::kInvalidArgument, field.name + " is no scalar");

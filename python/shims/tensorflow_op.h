@@ -5,7 +5,6 @@
 
 namespace nops::shim::tf {
 
-using Extents = std::vector<int64_t>;
 inline constexpr int64_t kUnknown = -1;
 
 // Calls function(args..., status), and throws if that fails.

@@ -35,8 +35,12 @@ void expect_shape(const nops_argument& described, const nops_tensor& tensor,
     const int64_t extent =
         letter == axis.npos ? 1 : extents.emplace(axis[letter], product / factor).first->second;
     CHECK(product == factor * extent);
+    const nops_axis numbers = described.axes[rank];
+    CHECK(numbers.letter == (letter == axis.npos ? 0 : axis[letter]));
+    CHECK(numbers.factor * extent + numbers.addend == tensor.shape[rank]);
   }
   CHECK(rank == tensor.rank);
+  CHECK(rank == described.rank);
 }
 
 TEST_CASE("api: each entry point's description fits its calls", "[api][host]") {

@@ -58,6 +58,6 @@ if [[ -z $wheel ]]; then
   from-wheel/bin/pip wheel -q --no-deps -w wheels "$@" "$root"
   wheel=$(echo wheels/*.whl)
 fi
-[[ $wheel == *-py3-none-linux_*.whl ]] || fail "$wheel is not for every Python 3 on one platform"
+[[ $wheel == *-abi3-*linux_*.whl ]] || fail "$wheel is not for every Python 3 on one platform"
 from-wheel/bin/pip install -q "$wheel"
 try from-wheel

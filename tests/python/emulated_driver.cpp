@@ -51,6 +51,12 @@ int cuCtxPopCurrent_v2(void** context) {
 
 int cuCtxSynchronize() { return has_context() ? cudaDeviceSynchronize() : kInvalidContext; }
 
+int cuStreamCreate(cudaStream_t* stream, unsigned flags) {
+  return cudaStreamCreateWithFlags(stream, flags);
+}
+
+int cuStreamSynchronize(cudaStream_t stream) { return cudaStreamSynchronize(stream); }
+
 int cuMemAlloc_v2(void** address, size_t bytes) {
   return has_context() ? cudaMalloc(address, bytes) : kInvalidContext;
 }

@@ -1,17 +1,14 @@
 """Paths, subprocesses and small problems that several test files use."""
 
-import contextlib
 import os
 import subprocess
 import sys
 import tracemalloc
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 
 import nativeops
-from nativeops._core import plans
 
 ROOT = Path(__file__).resolve().parents[2]
 VECTORS = ROOT / "tests/vectors"
@@ -46,21 +43,6 @@ def peak_bytes(function):
         return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-
-
-@contextlib.contextmanager
-def followed_plans(fresh=True):
-    """Lists the plans that the calls in the block follow."""
-    if fresh:
-        plans._thread.plans.clear()
-    followed, follow = [], plans._follow
-    with mock.patch.object(plans, "_follow", lambda *a: followed.append(a[0]) or follow(*a)):
-        yield followed
-
-
-def unplanned():
-    """A block whose calls all go the long way."""
-    return mock.patch.object(plans, "observers", [None])
 
 
 def normal(rng, *shape, scale=1.0):

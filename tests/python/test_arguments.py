@@ -1,10 +1,12 @@
 """What is converted, what is left in place, and what is refused."""
 
+import mmap
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import nativeops as no
-from nativeops._core import memory
 from support import ctc_inputs, lstm_inputs, normal, peak_bytes
 
 
@@ -68,14 +70,18 @@ def test_an_array_that_fits_is_not_copied(rng):
 
 
 def test_scratch_is_reused_until_released(rng):
+    def mapped_bytes():
+        return int(Path("/proc/self/statm").read_text().split()[0]) * mmap.PAGESIZE
+
+    def call():
+        no.ctc_loss(*arguments, kind="cost")
+        return mapped_bytes()
+
+    arguments, margin = ctc_inputs(rng, frames=4000, batch=4, length=1000), 8 << 20
+    first = call()
+    assert abs(call() - first) < margin
     no.release_scratch()
-    no.ctc_loss(*ctc_inputs(rng, frames=100), kind="cost")
-    block = memory._scratch.held[0]
-    no.lstm2(*lstm_inputs(rng))
-    assert block is not None
-    assert memory._scratch.held[0] is block
-    no.release_scratch()
-    assert memory._scratch.held[0] is None
+    assert mapped_bytes() < first - margin
 
 
 Z, W, S = np.zeros((4, 2, 12)), np.zeros((3, 12)), np.zeros((4, 2, 6))

@@ -5,15 +5,15 @@ import threading
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 import nativeops
-from nativeops._core.context import context_for
-from nativeops._core.descriptions import ENTRIES
-from nativeops._core.place import HOST
+from nativeops._core import calls
+from nativeops._core.library import extension
 from support import ctc_inputs, lstm_inputs, python
 
 
@@ -29,18 +29,6 @@ def test_set_num_threads():
     nativeops.set_num_threads(1)
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(nativeops.get_num_threads).result() == 1
-
-
-def test_a_new_thread_takes_over_the_context_of_one_that_ended():
-    def context_of_a_new_thread():
-        with ThreadPoolExecutor(1) as pool:
-            return pool.submit(context_for, HOST).result()
-
-    own, first = context_for(HOST), context_of_a_new_thread()
-    assert context_of_a_new_thread() is first
-    with ThreadPoolExecutor(1) as pool:
-        assert pool.submit(context_for, HOST).result() is first
-        assert context_of_a_new_thread() not in (first, own)
 
 
 def test_threads_that_share_inputs_get_the_bits_of_a_serial_run(rng):
@@ -65,21 +53,20 @@ def test_threads_that_share_inputs_get_the_bits_of_a_serial_run(rng):
 
 def test_the_gil_is_released(rng, monkeypatch):
     """With forced switches off, another thread can only see `inside` set if C lets go."""
-    entry, inside, seen, done = ENTRIES["lstm_forward"], [], [], threading.Event()
-    function = entry.function
+    inside, seen, done = [], [], threading.Event()
 
     def watched(*arguments):
         inside.append(True)
-        status = function(*arguments)
+        results = extension.run(*arguments)
         inside.clear()
-        return status
+        return results
 
     def watch():
         while not done.is_set():
             seen.extend(inside)
             time.sleep(0.0001)
 
-    monkeypatch.setattr(entry, "function", watched)
+    monkeypatch.setattr(calls, "extension", SimpleNamespace(run=watched))
     interval, watcher = sys.getswitchinterval(), threading.Thread(target=watch)
     z, w = lstm_inputs(rng, 200, 8, 128)
     sys.setswitchinterval(1000)

@@ -26,7 +26,7 @@ def emulated():
         library = ROOT / folder / "tests/python/libcuda.so.1"
         if library.exists():
             # An old build would pass whatever has changed since.
-            target = ["ninja", "-C", ROOT / folder, "tests/python/libcuda.so.1"]
+            target = ["ninja", "-C", ROOT / folder, "tests/python/_nativeops.abi3.so"]
             subprocess.run(target, check=True)
             return {"NATIVEOPS_LIBRARY": str(library)}
     pytest.skip("the CUDA emulator is not built: run `./run test cpp` first")
@@ -80,14 +80,13 @@ def normal(*shape):
     return place.from_numpy(rng.standard_normal(shape, np.float32))
 
 fsa = nativeops.ctc_fsa([[1, 2], [3]], None)._prepared_for(place)
-lstm = {"z": normal(5, 2, 16), "w": normal(4, 16), "y": normal(5, 2, 4)}
-loss = {"scores": lstm["y"], "loss": normal(2), "d_scores": normal(5, 2, 4)}
+lstm = {"z": normal(5, 2, 16), "w": normal(4, 16), "training": True}
 with nativeops.record(sys.argv[1]):
-    run(ENTRIES["lstm_forward"], place, lstm, {"training": 1})
-    run(ENTRIES["full_sum_gradient"], place, loss, {"kind": 3}, fsa)
-    sources = {"z": lstm.pop("z"), "c0": None}
-    lstm |= {"d_y": loss["d_scores"], "d_w": normal(4, 16)}
-    run(ENTRIES["lstm_backward"], place, lstm, {"training": 1}, sources=sources)
+    lstm |= run(ENTRIES["lstm_forward"], place, lstm, {"saved": None})
+    loss = fsa | {"scores": lstm["y"], "kind": "logits"}
+    d_y = run(ENTRIES["full_sum_gradient"], place, loss, {"d_scores": None})["d_scores"]
+    lstm |= {"d_y": d_y, "sources": {"z": lstm["z"], "c0": None}}
+    run(ENTRIES["lstm_backward"], place, lstm, {"d_w": None})
 """
 
 
@@ -96,6 +95,45 @@ def test_a_cuda_recording_replays_on_the_cpu(emulated, tmp_path):
     manifests = [json.loads(path.read_text()) for path in tmp_path.glob("*/manifest.json")]
     assert [manifest["backend"] for manifest in manifests] == ["cuda"] * 3
     assert [call.outcome for call in nativeops.replay(tmp_path)] == ["agrees"] * 3
+
+
+# The emulator runs a stream's work only when someone waits for that stream.
+ON_A_STREAM = """
+import ctypes, numpy as np, nativeops, pytest
+from nativeops._core.calls import run
+from nativeops._core.descriptions import ENTRIES
+from nativeops._core.place import HOST
+from nativeops._debug.cuda import CudaPlace, DeviceArray
+
+driver, streams = ctypes.CDLL("libcuda.so.1"), [ctypes.c_void_p(), ctypes.c_void_p()]
+assert not any(driver.cuStreamCreate(ctypes.byref(each), 1) for each in streams)
+place, asked = CudaPlace(0, stream=streams[0].value), set()
+export = DeviceArray.__dlpack__
+DeviceArray.__dlpack__ = lambda array, stream=None: asked.add(stream) or export(array)
+rng = np.random.default_rng(0)
+host = {"z": rng.standard_normal((5, 2, 16), "f"), "w": rng.standard_normal((16, 4), "f").T}
+given = {name: place.from_numpy(array) for name, array in host.items()}
+y = place.from_numpy(np.zeros((5, 2, 4), "f"))
+c_final = run(ENTRIES["lstm_forward"], place, given, {"y": y, "c_final": None})["c_final"]
+assert asked == {streams[0].value}
+
+place.synchronize = lambda: None
+assert not driver.cuStreamSynchronize(streams[1]) and not place.to_numpy(y).any()
+assert not driver.cuStreamSynchronize(streams[0])
+expected = nativeops.lstm2(**host)
+np.testing.assert_allclose(place.to_numpy(y), expected.y, atol=1e-5)
+np.testing.assert_allclose(place.to_numpy(c_final), expected.c_final, atol=1e-5)
+
+with pytest.raises(ValueError, match="w .*host"):
+    run(ENTRIES["lstm_forward"], place, given | {"w": host["w"]}, {})
+with pytest.raises(TypeError, match="w cannot be read as an array"):
+    run(ENTRIES["lstm_forward"], HOST, host | {"w": given["w"]}, {})
+print("done")
+"""
+
+
+def test_a_gpu_array_is_read_in_place_on_the_callers_stream(emulated):
+    assert python("-c", ON_A_STREAM, env=emulated).stdout == "done\n"
 
 
 TWICE_WITHOUT_A_GPU = """
@@ -118,13 +156,18 @@ def test_a_missing_gpu_is_named_each_time():
 
 
 WHO_LOADS_CUBLAS = """
-import pathlib, sys, nativeops
-from nativeops._core.context import context_for
+import pathlib, sys, numpy as np
+from nativeops._core.calls import run
+from nativeops._core.descriptions import ENTRIES
 from nativeops._debug.cuda import CudaPlace
 
 sys.path.insert(0, sys.argv[1])
-for with_blas in (False, True):
-    context_for(CudaPlace(0), with_blas=with_blas)
+place = CudaPlace(0)
+ones, label = place.from_numpy(np.ones((1, 1, 4), "f")), place.from_numpy(np.ones((1, 1), "i"))
+values = {"scores": ones, "targets": label, "kind": "cost"}
+values |= {"z": ones, "w": place.from_numpy(np.ones((1, 4), "f"))}
+for name in ("ctc_loss", "lstm_forward"):
+    run(ENTRIES[name], place, values, {})
     print(sys.argv[1] in pathlib.Path("/proc/self/maps").read_text())
 """
 

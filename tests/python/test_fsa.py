@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import nativeops
-from nativeops._ops import fsa as _fsa
+from nativeops._graphs import fsa as _fsa
 from support import normal
 
 TEXT = "0 1 1 1 0.5\n1 1 2 2\n1 2 3 3 Infinity\n1 0.25\n2\n"
@@ -94,14 +94,14 @@ def test_it_cannot_go_stale(fsa):
 
 def test_it_is_prepared_once_and_freed(monkeypatch, rng):
     gc.collect()
-    before, calls, real = (len(_fsa.by_token), len(_fsa._sources)), [], _fsa.prepare_on_host
-    monkeypatch.setattr(_fsa, "prepare_on_host", lambda a: calls.append(1) or real(a))
+    before, calls, real = len(_fsa.by_token), [], _fsa.prepare
+    monkeypatch.setattr(_fsa, "prepare", lambda a: calls.append(1) or real(a))
     fsa = nativeops.staircase_fsa([3])
     for operation in (nativeops.full_sum, nativeops.viterbi, nativeops.full_sum):
         operation(normal(rng, 3, 1, 3), fsa, kind="cost")
     assert len(calls) == 1
     del fsa
-    assert (len(_fsa.by_token), len(_fsa._sources)) == before
+    assert len(_fsa.by_token) == before
 
 
 def test_it_takes_pytorch_tensors(fsa):

@@ -160,13 +160,15 @@ def test_the_best_path_through_random_cycles_of_epsilons(seed):
 
 
 @pytest.mark.parametrize("epsilons", ["sum", "best"])
-@pytest.mark.parametrize("shape", ["chain", "ladder", "exit"])
+@pytest.mark.parametrize("shape", ["chain", "ladder", "exit", "loops"])
 def test_long_routes_of_epsilons(shape, epsilons):
     """A removal that is quadratic in these would take hours."""
     n = 200_000
     lines = [f"0 {i} 1 0\n{i} {i + 1} 0 0 0.125" for i in range(1, n + 1)]
     if shape == "ladder":
         lines += [f"{i} {i + 2} 0 0 50" for i in range(1, n)]
+    if shape == "loops" and epsilons == "best":
+        lines += [f"{i} {i} 0 0 0.1" for i in range(1, n)]
     lines += [f"{n + 1}", *[f"{n + 1} 0 2 0"] * (shape == "exit")]
     fsa = nativeops.parse_fsa("\n".join(lines), epsilons=epsilons)
     assert fsa.num_edges == (2 * n if shape == "exit" else n)

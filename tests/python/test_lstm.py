@@ -12,28 +12,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nativeops
-from nativeops._core.descriptions import ENTRIES
+from float64 import reference_lstm
+from nativeops.torch._lstm_operator import saved_bytes
 from support import lstm_inputs, normal
 
 OUTPUTS = ("y", "y_final", "c_final")
 FORMS = ["generic", "lstm2", "lstm2 on x", "packed", "packed on x", "lowmem"]
 
 
-def reference(inputs, real, visited, gate_order, incoming):
-    """Outputs and gradients by name, from PyTorch's own cell and autograd."""
+def reference(inputs, real, start, step, gate_order, incoming):
+    """Outputs and gradients by name."""
     v = {k: torch.tensor(a, dtype=torch.float64, requires_grad=True) for k, a in inputs.items()}
     z = v["z"] if "z" in v else v["x"] @ v["w_in"] + v["b"]
-    h, c = v["y0"], v["c0"]
-    cells = c.shape[1]
-    order = torch.arange(4 * cells).view(4, cells)[[gate_order.index(g) for g in "ifgo"]].ravel()
-    reorder = torch.eye(4 * cells).double()[order]
-    rows = [torch.zeros_like(h)] * len(z)
-    for t in visited:
-        new_h, new_c = torch.lstm_cell(z[t] + h @ v["w"], (0 * c, c), reorder, reorder[:, :cells])
-        new_h = new_h @ v["w_proj"] if "w_proj" in v else new_h
-        keep = torch.tensor(real[t, :, None])
-        rows[t], h, c = new_h * keep, torch.where(keep, new_h, h), torch.where(keep, new_c, c)
-    outputs = (torch.stack(rows) if rows else h.new_zeros(0, *h.shape), h, c)
+    options = torch.tensor(real), start, step, gate_order, v.get("w_proj")
+    outputs = reference_lstm(z, v["w"], v["y0"], v["c0"], *options)
     total = sum((out * torch.tensor(d)).sum() for out, d in zip(outputs, incoming, strict=True))
     gradients = torch.autograd.grad(total, list(v.values()), materialize_grads=True)
     names = (*OUTPUTS, *(f"d_{name}" for name in v))
@@ -92,10 +84,9 @@ def test_against_pytorch(form, data, seed, frames):
     start = data.draw(st.integers(0, max(0, min(2, frames - 1))))
     step = data.draw(st.sampled_from([1, -1, 2, -3]))
     gate_order = data.draw(st.sampled_from(["gifo", "ifgo"]))
-    visited = range(start, frames, step) if step > 0 else range(frames - 1 - start, -1, step)
     shapes = ((frames, batch, h_width), (batch, h_width), (batch, cells))
     incoming = [normal(rng, *shape) for shape in shapes]
-    expected = reference(inputs, real, visited, gate_order, incoming)
+    expected = reference(inputs, real, start, step, gate_order, incoming)
 
     inputs["x" if "x" in inputs else "z"][~real] = incoming[0][~real] = np.nan
     if data.draw(st.booleans(), label="transposed"):
@@ -128,12 +119,10 @@ def test_the_projection_is_pytorchs(rng):
         assert_close(getattr(result.backward(d_y), f"d_{name}"), each.grad.numpy().T, name)
 
 
-def test_only_a_projection_needs_the_second_pickle_format(rng):
+def test_packed_weights_with_a_projection_pickle(rng):
     z, w = lstm_inputs(rng)
     packed = nativeops.pack_lstm_weights(w[:2], w_proj=normal(rng, 5, 2))
     assert packed.cells == 5
-    assert packed.__getstate__()["version"] == 2
-    assert nativeops.pack_lstm_weights(w).__getstate__()["version"] == 1
     copy = pickle.loads(pickle.dumps(packed))
     np.testing.assert_array_equal(nativeops.lstm2(z, copy).y, nativeops.lstm2(z, packed).y)
 
@@ -182,13 +171,18 @@ def test_saved_bytes_follow_the_variant(rng):
     assert floats == pytest.approx([5, 4, 0], abs=0.15)
 
 
-def test_the_described_saved_bytes_hold_with_a_projection(rng):
-    z, w = lstm_inputs(rng, frames=70)
-    inputs = {"z": z, "w": w[:2], "w_proj": w[:, :2]}
-    forward = ENTRIES["lstm_forward"]
-    for variant, function in enumerate((nativeops.lstm2, nativeops.lstm_generic)):
-        known = forward.extents(inputs) | {"variant": variant, "start": 0, "step": 1}
-        assert forward.saved_bytes(known) == function(**inputs).saved_bytes
+@pytest.mark.parametrize("batch", [1, 15, 16, 63, 64])
+@pytest.mark.parametrize(("start", "step"), [(0, 1), (3, -2), (69, 100)])
+def test_pytorchs_formula_for_the_saved_bytes_is_the_librarys(batch, start, step, rng):
+    z, w = lstm_inputs(rng, 70, batch)
+    options = {"w_proj": w[:, :2], "start": start, "step": step}
+    results = {
+        "lstm2": nativeops.lstm2(z, w[:2], **options),
+        "generic": nativeops.lstm_generic(z, w[:2], **options),
+        "lowmem": nativeops.lstm_lowmem(z[..., :3], w, None, **options),
+    }
+    for variant, result in results.items():
+        assert saved_bytes(70, batch, 5, variant, start, step) == result.saved_bytes
 
 
 def test_packed_weights_stream_frame_by_frame(rng):

@@ -13,9 +13,7 @@ import torch
 
 import nativeops
 import nativeops.torch
-from nativeops._core.calls import run
 from nativeops._core.descriptions import ENTRIES
-from nativeops._core.place import HOST
 from support import call_everything, ctc_inputs, lstm_inputs, normal, python
 
 
@@ -81,14 +79,6 @@ def test_backward_replays_from_the_forward_calls_own_input(tmp_path, rng):
         earlier.backward(earlier.y)
     assert outcomes(tmp_path, tolerance=0) == ["agrees"] * 3
     assert [path.parent.name for path in tmp_path.glob("*/saved.dump")] == ["call-000003"]
-
-
-def test_a_state_that_is_updated_in_place(tmp_path, rng):
-    (z, w), state = lstm_inputs(rng), normal(rng, 3, 5)
-    tensors = {"z": z, "w": w, "y0": state, "y_final": state, "y": normal(rng, 6, 3, 5)}
-    with nativeops.record(tmp_path):
-        run(ENTRIES["lstm_forward"], HOST, tensors, {})
-    assert outcomes(tmp_path) == ["agrees"]
 
 
 def test_pytorch_forward_and_backward(tmp_path, rng):

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import nativeops
-from nativeops import capi
 from nativeops._core.descriptions import ENTRIES
 from nativeops._debug import cli
+from nativeops._debug import replay as replaying
 from support import call_everything, lstm_inputs, python
 
 
@@ -152,19 +152,17 @@ def test_selftest_passes_on_every_path(capsys):
 
 @pytest.mark.parametrize("operation", [name for name in ENTRIES if name != "lstm_pack"])
 def test_selftest_catches_a_fault_in_any_operation(capsys, monkeypatch, operation):
-    entry = ENTRIES[operation]
-    function = entry.function
-    names = entry.outputs.keys() & {"y", "w", "d_w", "loss", "obs_scores", "cost"} or {"d_scores"}
+    outputs, run = ENTRIES[operation].outputs.keys(), replaying.run_unobserved
+    names = outputs & {"y", "w", "d_w", "loss", "obs_scores", "cost"} or {"d_scores"}
 
-    def slightly_wrong(context, args):
-        status = function(context, args)
-        for tensor in (getattr(args, name) for name in names):
-            if tensor.memory == capi.lib.NOPS_MEMORY_HOST:
-                first = capi.ffi.cast("float*", tensor.data)
-                first[0] += 1e-4 * max(1, abs(first[0]))
-        return status
+    def slightly_wrong(entry, *arguments):
+        results = run(entry, *arguments)
+        for name in names & results.keys() if entry.name == operation else ():
+            if isinstance(results[name], np.ndarray):
+                results[name].flat[0] += 1e-4 * max(1, abs(results[name].flat[0]))
+        return results
 
-    monkeypatch.setattr(entry, "function", slightly_wrong)
+    monkeypatch.setattr(replaying, "run_unobserved", slightly_wrong)
     status, text = command(capsys, "selftest")
     assert status == 1
     assert f"in {min(names)}" in text

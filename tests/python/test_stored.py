@@ -80,3 +80,15 @@ def test_later_results_and_recordings():
     d_w_proj = stored["lstm"].backward(np.ones((6, 2, 3))).d_w_proj
     np.testing.assert_allclose(d_w_proj, stored["gradients"].d_w_proj, atol=1e-5)
     assert [call.outcome for call in nativeops.replay(LATER / "recording")] == ["agrees"] * 2
+
+
+def test_alignments_that_were_pickled_as_dataclasses():
+    stored = pickle.loads((LATER / "alignments.pickle").read_bytes())
+    scores = np.linspace(-1, 1, 24, dtype=np.float32).reshape(4, 2, 3) ** 3
+    expected = {
+        "viterbi": nativeops.viterbi(scores, nativeops.hmm_fsa([[1, 2]], None), kind="cost"),
+        "ctc_align": nativeops.ctc_align(scores, [[1], [2]], kind="cost"),
+        "transducer_align": nativeops.transducer_align(scores[None], [[1]], kind="cost"),
+    }
+    assert list(map(type, stored.values())) == list(map(type, expected.values()))
+    np.testing.assert_equal(pickle.loads(pickle.dumps(stored)), expected)

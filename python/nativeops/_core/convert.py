@@ -1,19 +1,40 @@
-"""Turns what users pass into arrays that C takes. An array that already fits is not copied."""
+"""Turns what users pass into arrays and options that C takes. What fits already is not copied."""
 
 import contextlib
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from nativeops._core.descriptions import DTYPES, Argument
-from nativeops._core.dlpack import BFLOAT16, from_dlpack
+from nativeops._core.library import extension
 from nativeops._core.memory import Array
 
 NUMPY_DTYPES = {name: np.dtype(name) for name in DTYPES}
-DTYPE_NAMES = {dtype: name for name, dtype in NUMPY_DTYPES.items()}
+_DTYPE_NAMES = {dtype: name for name, dtype in NUMPY_DTYPES.items()}
+_BFLOAT16 = NUMPY_DTYPES["bfloat16"]
+
+# An adapter may add a function that tells whether a value of its framework needs a gradient.
+gradient_tests: list[Callable[[Any], bool]] = [lambda value: getattr(value, "trainable", False)]
+
+
+class NotInt32Error(ValueError):
+    """A length or a label would change in int32."""
+
+
+def _from_dlpack(value: Any) -> Array:
+    """The same memory as a NumPy array. NumPy itself refuses bfloat16."""
+    capsule = value.__dlpack__()
+    found = extension.describe(None, capsule)
+    if found is None or found[1:3] != (DTYPES["bfloat16"], 0):
+        return np.from_dlpack(value)
+    address, _, _, shape, strides = found
+    interface = {"data": (address, True), "typestr": "=u2", "shape": shape, "version": 3}
+    interface["strides"] = tuple(2 * stride for stride in strides)
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=capsule)).view(_BFLOAT16)
 
 
 def _as_array(value: Any) -> Array:
@@ -24,7 +45,7 @@ def _as_array(value: Any) -> Array:
     if hasattr(value, "__array__"):  # which may fetch from a device too, but may lack bfloat16
         with contextlib.suppress(TypeError):
             return np.asarray(value)
-    return from_dlpack(value)
+    return _from_dlpack(value)
 
 
 def numbers(name: str, value: ArrayLike, rank: int | None) -> Array:
@@ -36,7 +57,7 @@ def numbers(name: str, value: ArrayLike, rank: int | None) -> Array:
             value = _as_array(value)
         except (ValueError, TypeError, RuntimeError, BufferError) as error:
             raise TypeError(f"{name} cannot be read as an array: {error}") from None
-    if value.dtype.kind not in "fiub" and value.dtype != BFLOAT16:
+    if value.dtype.kind not in "fiub" and value.dtype != _BFLOAT16:
         if value.dtype.kind == "O" and all(isinstance(item, int) for item in value.flat):
             raise ValueError(f"{name} holds an integer that does not fit int32")
         raise TypeError(f"{name} must hold real numbers, got dtype {value.dtype}")
@@ -46,15 +67,26 @@ def numbers(name: str, value: ArrayLike, rank: int | None) -> Array:
     return value
 
 
+def has_layout(argument: Argument, shape: Sequence[int], strides: Sequence[int], unit: int) -> bool:
+    """Whether C takes these strides, of which `unit` is one element's."""
+    if not argument.is_matrix:
+        return argument.is_strided or strides[-1] == unit
+    (rows, columns), (down, across) = shape, strides
+    is_row_major = across == unit and down >= unit * columns
+    return is_row_major or (down == unit and across >= unit * rows)
+
+
+def is_column_major(matrix: Any) -> bool:
+    """Whether it is a NumPy array that lies in memory as a transpose does."""
+    return isinstance(matrix, np.ndarray) and matrix.strides[-1] != matrix.itemsize
+
+
 def array_for(argument: Argument, value: ArrayLike) -> Array:
     """A NumPy array of a rank, dtype and layout that an entry point takes for its argument."""
-    is_ready = type(value) is np.ndarray and value.ndim == argument.rank
-    array: Array = value  # type: ignore[assignment]
-    if not (is_ready and array.dtype in DTYPE_NAMES):
-        array = numbers(argument.name, value, argument.rank)
-    if DTYPE_NAMES.get(array.dtype) in argument.dtypes:
-        fits = array.flags.aligned and argument.fits(array.shape, array.strides, array.itemsize)
-        return array if fits else array.copy()
+    array = numbers(argument.name, value, argument.rank)
+    if _DTYPE_NAMES.get(array.dtype) in argument.dtypes:
+        fits = has_layout(argument, array.shape, array.strides, array.itemsize)
+        return array if fits and array.flags.aligned else array.copy()
     if argument.holds == "integers":
         return integers(argument.name, array, None)
     if argument.holds == "floats":
@@ -86,7 +118,7 @@ def integers(name: str, value: ArrayLike, rank: int | None) -> Array:
         item = array[index]
         where = f"{name}[{', '.join(map(str, index))}]" if index else name
         cause = "does not fit int32" if item == np.floor(item) else "is not an integer"
-        raise ValueError(f"{where} = {item} {cause}")
+        raise NotInt32Error(f"{where} = {item} {cause}")
     return converted
 
 
@@ -110,15 +142,27 @@ def label_rows(
     return padded, counts
 
 
-def choice(name: str, value: object, table: Mapping[str, int]) -> int:
-    """The C constant for an option that is given by name."""
-    if isinstance(value, str) and value in table:
-        return table[value]
-    raise ValueError(f"{name} must be one of {', '.join(map(repr, table))}, got {value!r}")
+# ---- Options. torch.compile traces these functions -----------------------------------------------
+
+
+def choice(name: str, value: object, choices: Collection[str]) -> str:
+    """One of `choices`."""
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+    return value
 
 
 def integer(name: str, value: Any) -> int:
-    """A Python int, from any integer type."""
+    """A Python int that fits int64, from any integer type."""
+    number = _whole(name, value)
+    if not -(2**63) <= number < 2**63:
+        raise ValueError(f"{name} is out of range: {number}")
+    return number
+
+
+def _whole(name: str, value: Any) -> int:
+    if isinstance(value, int):
+        return value
     try:
         return operator.index(value)
     except TypeError:
@@ -126,10 +170,17 @@ def integer(name: str, value: Any) -> int:
 
 
 def byte_count(name: str, value: Any) -> int:
-    """`integer`, or a float that is whole, such as 256e6."""
-    if isinstance(value, float | np.floating) and float(value).is_integer():
-        return int(value)
-    return integer(name, value)
+    """A size, which may be a float that is whole, such as 256e6."""
+    is_float = not isinstance(value, int) and isinstance(value, (float, np.floating))
+    count = int(value) if is_float and float(value).is_integer() else _whole(name, value)
+    if count < 0:
+        raise ValueError(f"{name} must not be negative, got {count}")
+    return min(count, 2**63 - 1)
+
+
+def budget(max_scratch_bytes: Any) -> int | None:
+    """The optional limit on scratch."""
+    return None if max_scratch_bytes is None else byte_count("max_scratch_bytes", max_scratch_bytes)
 
 
 def flag(name: str, value: Any) -> bool:
@@ -147,7 +198,7 @@ def constant(name: str, value: Any, advice: str = "") -> Any:
     for each in value if isinstance(value, list | tuple) else (value,):
         # A PyTorch tensor's clone tells whether gradients are on.
         is_tracked = getattr(each, "requires_grad", False) and each.clone().requires_grad
-        if is_tracked or getattr(each, "trainable", False):
+        if is_tracked or any(needs_gradient(each) for needs_gradient in gradient_tests):
             raise ValueError(
                 f"{name} needs a gradient, but would be copied and get none. {advice}If it is not "
                 "to be learned, detach it first, with .detach() or .numpy()"
@@ -157,4 +208,21 @@ def constant(name: str, value: Any, advice: str = "") -> Any:
 
 def real(name: str, value: Any) -> float:
     """A Python float, from any real number."""
+    if isinstance(value, (int, float)):
+        return float(value)
     return float(numbers(name, constant(name, value), 0))
+
+
+def option(argument: Argument, value: Any) -> Any:
+    """An option of an entry point, checked. A choice stays a name."""
+    if argument.choices:
+        return choice(argument.name, value, argument.choices)
+    if argument.holds == "real":
+        return real(argument.name, value)
+    return flag(argument.name, value) if argument.holds == "flag" else integer(argument.name, value)
+
+
+def number(argument: Argument, value: Any) -> float:
+    """An option as C takes it."""
+    checked: Any = option(argument, value)
+    return argument.choices.get(checked, checked)

@@ -1,16 +1,14 @@
-"""The entry points as the library describes them: arguments, dtypes, shapes and gradients.
-
-Adapters take these facts from here and repeat none of them.
-"""
+"""The entry points as the library describes them: arguments, dtypes, shapes and gradients."""
 
 import itertools
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from nativeops._core.library import lib, text_of
-from nativeops._core.structs import StructType
+import ml_dtypes  # noqa: F401 - which gives NumPy a bfloat16
+import numpy as np
+
+from nativeops._core.library import exception_for, extension, lib, text_of
 
 
 def _until_null(item_at: Callable[[int], Any], first: int = 0) -> Iterator[Any]:
@@ -18,40 +16,42 @@ def _until_null(item_at: Callable[[int], Any], first: int = 0) -> Iterator[Any]:
 
 
 DTYPES = {text_of(name): code for code, name in enumerate(_until_null(lib.nops_dtype_name, 1), 1)}
-_AXIS = r"(\d*)([A-Z])(\+\d+)?|(\d+)"
+_OTHER_THAN_TENSORS = {
+    lib.NOPS_ARGUMENT_BUFFER: "bytes",
+    lib.NOPS_ARGUMENT_FLAG: "flag",
+    lib.NOPS_ARGUMENT_FLOAT: "real",
+}
 
 
 class Argument:
     """One field of an argument struct.
 
     Attributes:
-        holds: "floats", "integers", "mask" or "bytes" for a tensor, otherwise "flag", "real" or
-            "number".
-        axes: a tensor's shape. Each axis is a factor, a letter and an addend; "2" has no letter.
-        dtypes: the names of those that it takes, the usual one first.
+        holds: "floats", "integers", "mask" or "bytes" for a tensor; "flag", "real" or "number"
+            for an option.
+        shape: a tensor's shape as text, such as "T, B, 4H", or the letter that an option sets.
+        axes: that shape as a factor, a letter and an addend for each axis. "2" has no letter.
+        dtypes: the names of those that a tensor may have, the usual one first.
+        choices: the number for each name that an option may have.
     """
 
     def __init__(self, described: Any) -> None:
         self.name, self.shape = text_of(described.name), text_of(described.shape)
         self.gradient_of = text_of(described.gradient_of)
         self.is_output, self.is_optional = bool(described.is_output), bool(described.is_optional)
+        self.is_matrix = described.layout == lib.NOPS_LAYOUT_MATRIX
+        self.is_strided = described.layout == lib.NOPS_LAYOUT_STRIDED
+        self.rank = int(described.rank)
         self.axes = tuple(
-            (int(factor or 1), letter, int(addend or number or 0))
-            for factor, letter, addend, number in re.findall(_AXIS, self.shape)
+            (axis.factor, chr(axis.letter) if axis.letter else "", axis.addend)
+            for axis in described.axes[0 : self.rank]
         )
         self.dtypes = tuple(name for name, code in DTYPES.items() if described.dtypes >> code & 1)
+        self.dtype = np.dtype(self.dtypes[0] if self.dtypes else None)
         choices = (choice.split("=") for choice in text_of(described.choices).split())
         self.choices = {name: int(value) for name, value in choices}
-        self.rank = 1 if described.type == lib.NOPS_ARGUMENT_BUFFER else len(self.axes)
-        self._is_matrix = described.layout == lib.NOPS_LAYOUT_MATRIX
-        self.is_strided = described.layout == lib.NOPS_LAYOUT_STRIDED
         if described.type != lib.NOPS_ARGUMENT_TENSOR:
-            others = {
-                lib.NOPS_ARGUMENT_BUFFER: "bytes",
-                lib.NOPS_ARGUMENT_FLAG: "flag",
-                lib.NOPS_ARGUMENT_FLOAT: "real",
-            }
-            self.holds = others.get(described.type, "number")
+            self.holds = _OTHER_THAN_TENSORS.get(described.type, "number")
         elif "int32" in self.dtypes:
             self.holds = "mask" if "float32" in self.dtypes else "integers"
         else:
@@ -61,41 +61,20 @@ class Argument:
         """The shape, given the value of each letter."""
         return [n * extents[letter] + more if letter else more for n, letter, more in self.axes]
 
-    def fits(self, shape: Sequence[int], strides: Sequence[int], unit: int = 1) -> bool:
-        """Whether C takes these strides, of which `unit` is one element's."""
-        if not self._is_matrix:
-            return self.is_strided or strides[-1] == unit
-        (rows, columns), (down, across) = shape, strides
-        return (across == unit and down >= unit * columns) or (
-            down == unit and across >= unit * rows
-        )
-
 
 class Entry:
     """One entry point. `inputs` has its options too, and `outputs` lacks the scratch."""
 
-    def __init__(self, described: Any) -> None:
+    def __init__(self, index: int, described: Any) -> None:
+        self.index, self.query = index, described.sizes
         self.name, self.gradient = text_of(described.name), text_of(described.gradient)
-        self.struct = StructType(text_of(described.struct_name))
-        self.query, self.function = described.sizes, described.run
-        arguments = list(map(Argument, _until_null(partial(lib.nops_argument_at, described))))
-        self.inputs = {each.name: each for each in arguments if not each.is_output}
-        self.outputs = {each.name: each for each in arguments if each.is_output}
+        self.struct_name = text_of(described.struct_name)
+        self.arguments = list(map(Argument, _until_null(partial(lib.nops_argument_at, described))))
+        self.inputs = {each.name: each for each in self.arguments if not each.is_output}
+        self.outputs = {each.name: each for each in self.arguments if each.is_output}
+        self.outputs.pop("scratch", None)
+        self.required = [name for name, each in self.outputs.items() if not each.is_optional]
         self.needs_blas = self.name.startswith(("lstm", "joint"))
-        self.scratch = self.outputs.pop("scratch", None)
-        self.buffers = [each for each in self.outputs.values() if each.holds == "bytes"]
-        # Every call gets a status, since a recording of failures goes by it.
-        self.required = [n for n, a in self.outputs.items() if not a.is_optional or n == "status"]
-        self._saved_bytes = compile(text_of(described.saved_bytes) or "0", self.name, "eval")
-        # For each letter of the outputs' shapes, the inputs with it: axis, factor and addend.
-        self._sources: dict[str, list[tuple[str, int, int, int]]] = {
-            letter: [] for each in self.outputs.values() for _, letter, _ in each.axes if letter
-        }
-        for each in self.inputs.values():
-            for axis, (factor, letter, addend) in enumerate(each.axes):
-                self._sources.get(letter, []).append((each.name, axis, factor, addend))
-        for sources in self._sources.values():
-            sources.sort(key=lambda source: source[2:])  # H is read from "H" before "4H"
 
     def giving(self, outputs: Iterable[str]) -> "Entry":
         """This entry point if it has all the outputs, otherwise that of its gradients."""
@@ -104,21 +83,29 @@ class Entry:
                 return ENTRIES[self.gradient]
         return self
 
-    def extents(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """The value of each letter in the outputs' shapes, from the first input that has it."""
-        found = {}
-        for letter, sources in self._sources.items():
-            for name, axis, factor, addend in sources:
-                value = inputs.get(name)
-                if value is not None:
-                    extent = value if type(value) is int else value.shape[axis]
-                    found[letter] = (extent - addend) // factor
-                    break
+    def extents(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """The value of each letter: from `values` itself, or from the first input that has it."""
+        found = {name: value for name, value in values.items() if name.isupper()}
+        for name, argument in self.inputs.items():
+            value = values.get(name)
+            if value is not None and not argument.rank:
+                found.setdefault(argument.shape, value)
+            elif value is not None:
+                for (n, letter, more), extent in zip(argument.axes, value.shape, strict=False):
+                    if letter and letter not in found:
+                        found[letter] = (extent - more) // n
         return found
 
-    def saved_bytes(self, known: Mapping[str, Any], maximum: Callable[..., Any] = max) -> Any:
-        """The size of `saved` in training, from options and extents that may be symbolic."""
-        return eval(self._saved_bytes, {**known, "max": maximum})
+    def with_named_choices(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """Options that were stored as C's numbers, as a call takes them."""
+        named = dict(options)
+        for name in options.keys() & self.inputs.keys():
+            for choice, number in self.inputs[name].choices.items():
+                if options[name] == number:
+                    named[name] = choice
+        return named
 
 
-ENTRIES = {entry.name: entry for entry in map(Entry, _until_null(lib.nops_entry_point_at))}
+_entries = list(itertools.starmap(Entry, enumerate(_until_null(lib.nops_entry_point_at))))
+ENTRIES = {entry.name: entry for entry in _entries}
+extension.bind([entry.arguments for entry in _entries], exception_for)

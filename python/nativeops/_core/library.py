@@ -1,6 +1,14 @@
-"""Loads libnativeops, with cffi declarations read from its C header, and maps its errors."""
+"""Loads libnativeops and its shims, and maps its errors to exceptions.
 
+The operations are called through the extension module, python/shims/python.cpp. The rest of the C
+API, such as the builders, goes through cffi, which reads the C header.
+"""
+
+import contextlib
+import ctypes
 import functools
+import importlib.resources
+import importlib.util
 import os
 import re
 import sys
@@ -9,29 +17,29 @@ from typing import Any
 
 import cffi
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-_CHECKOUT = _PACKAGE.parents[1]
-_WHEEL_LIBRARIES = ".nativeops.mesonpy.libs"
+_CHECKOUT = Path(__file__).resolve().parents[3]
+_LIBRARY = "libnativeops.so.1"
+
+
+def _packaged(*parts: str) -> Path:
+    """Where an installation has a file. In an editable one, that is outside the package."""
+    return Path(str(importlib.resources.files("nativeops").joinpath(*parts)))
 
 
 def header_path() -> Path:
     """The C header that this package was built with."""
-    installed = _PACKAGE / "include" / "nativeops" / "nativeops.h"
-    return installed if installed.is_file() else _CHECKOUT / "include/nativeops/nativeops.h"
+    checked_out = _CHECKOUT / "include/nativeops/nativeops.h"
+    is_checkout = (_CHECKOUT / "meson.build").is_file() and checked_out.is_file()
+    return checked_out if is_checkout else _packaged("include", "nativeops", "nativeops.h")
 
 
-def find_library(name: str, *first: Path) -> Path:
-    """A shared library in one of the `first` folders, the wheel, or a checkout's ./build."""
-    folders = [*first, _PACKAGE.parent / _WHEEL_LIBRARIES, _CHECKOUT / "build"]
-    # Some systems keep a wheel's binaries (lib64) apart from its Python (lib).
-    folders += [Path(entry, _WHEEL_LIBRARIES) for entry in sys.path if entry]
-    for folder in folders:
-        for path in sorted(folder.glob(name + "*")):
-            if path.is_file():
-                return path
+def _find(name: str, *first: Path) -> Path:
+    for path in (*first, _packaged("lib", name), _CHECKOUT / "build" / name):
+        if path.is_file():
+            return path
     raise ImportError(
-        f"{name} is in neither {folders[0]} nor {folders[1]}. Install the package with pip (not "
-        "editable), or set NATIVEOPS_LIBRARY to the path of libnativeops.so in a build folder."
+        f"{name} is missing. Install the package with pip, or set NATIVEOPS_LIBRARY to the path of "
+        "libnativeops.so in a build folder that was made with the headers of Python 3.11 or later"
     )
 
 
@@ -39,7 +47,12 @@ def find_library(name: str, *first: Path) -> Path:
 def library_path() -> Path:
     """The shared library: $NATIVEOPS_LIBRARY, the wheel's own, or a checkout's ./build."""
     chosen = os.environ.get("NATIVEOPS_LIBRARY")
-    return Path(chosen).absolute() if chosen else find_library("libnativeops.so")
+    return Path(chosen).absolute() if chosen else _find(_LIBRARY)
+
+
+def shim_path(name: str) -> Path:
+    """One of the shared libraries through which Python and the frameworks call libnativeops."""
+    return _find(name, library_path().with_name(name))
 
 
 def _declarations(header: str) -> str:
@@ -51,7 +64,6 @@ def _declarations(header: str) -> str:
 ffi: Any = cffi.FFI()
 ffi.cdef(_declarations(header_path().read_text(encoding="utf-8")))
 try:
-    # cffi releases the GIL around every call into the library.
     lib: Any = ffi.dlopen(str(library_path()))
 except OSError as error:
     raise ImportError(f"cannot load libnativeops: {error}") from None
@@ -76,6 +88,11 @@ _EXCEPTIONS: dict[int, type[Exception]] = {
 }
 
 
+def exception_for(status: int) -> type[Exception]:
+    """The class that is raised for a nops_status."""
+    return _EXCEPTIONS.get(status, ValueError)
+
+
 def text_of(pointer: Any) -> str:
     """A C string as str."""
     return str(ffi.string(pointer), "utf-8", "replace") if pointer else ""
@@ -84,7 +101,20 @@ def text_of(pointer: Any) -> str:
 def check(status: int) -> None:
     """Raises the exception for a failed call, with the library's message."""
     if status:
-        raise _EXCEPTIONS.get(status, ValueError)(text_of(lib.nops_last_error()))
+        raise exception_for(status)(text_of(lib.nops_last_error()))
+
+
+@functools.cache
+def load_pips_cublas() -> None:
+    """The library asks for cuBLAS by name, which finds pip's copy only once that is loaded."""
+    for folder in sys.path:
+        for path in sorted(Path(folder).glob("nvidia/*/lib/libcublas.so.*"), reverse=True):
+            with contextlib.suppress(OSError):  # then C tries the system's, and names the cause
+                ctypes.CDLL(str(path))
+                return
 
 
 VERSION = text_of(lib.nops_version())
+EXTENSION_PATH = shim_path("_nativeops.abi3.so")
+_spec: Any = importlib.util.spec_from_file_location("_nativeops", EXTENSION_PATH)
+extension: Any = importlib.util.module_from_spec(_spec)

@@ -1,22 +1,23 @@
-"""Fills the C API's argument structs. Offsets and field names come from the header."""
+"""Fills the C API's argument structs through cffi, for the calls that bypass the extension."""
 
-import functools
 import struct
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from nativeops._core.library import ffi
-
-if TYPE_CHECKING:
-    from nativeops._core.place import Place
+from nativeops._core.place import HOST, Description
 
 # One nops_tensor per rank. A single pack_into is several times quicker than cffi's field access.
 _TENSORS = [
     struct.Struct(f"=Qiii4x{rank}q{32 - 8 * rank}x{rank}q{32 - 8 * rank}x") for rank in range(5)
 ]
-if _TENSORS[0].size != ffi.sizeof("nops_tensor"):
-    raise ImportError("nativeops needs a 64-bit Python")
-PACK_TENSOR = [layout.pack_into for layout in _TENSORS]
+
+
+def put_tensor(pointer: Any, offset: int, description: Description) -> None:
+    """Writes a nops_tensor into the memory behind a cffi pointer."""
+    address, dtype, memory, shape, strides = description
+    fields = address, dtype, memory, len(shape), *shape, *strides
+    _TENSORS[len(shape)].pack_into(ffi.buffer(pointer), offset, *fields)
 
 
 def _tensor_offsets(ctype: Any, base: int = 0, prefix: str = "") -> dict[str, int]:
@@ -31,46 +32,32 @@ def _tensor_offsets(ctype: Any, base: int = 0, prefix: str = "") -> dict[str, in
 
 
 class StructType:
-    """One struct of the header."""
+    """One struct of the header. The caller keeps its tensors alive; None is an absent one."""
 
-    def __init__(self, name: str) -> None:
-        ctype = ffi.typeof(name)
-        self.pointer = ffi.typeof(name + "*")
-        self.offset_of = functools.partial(ffi.offsetof, ctype)
-        self.offsets = _tensor_offsets(ctype)
-        self.struct_size = ffi.sizeof(ctype) if ctype.fields[0][0] == "struct_size" else 0
+    def __init__(
+        self, name: str, describe: Callable[[Any], Description | None] = HOST.describe
+    ) -> None:
+        self._ctype, self._pointer = ffi.typeof(name), ffi.typeof(name + "*")
+        self._describe = describe
+        self.offsets = _tensor_offsets(self._ctype)
 
-    def fill(
-        self, place: "Place", tensors: Mapping[str, Any], options: Mapping[str, Any]
-    ) -> tuple[Any, Any]:
-        """A new struct and its bytes. The caller keeps the tensors alive; None is absent."""
-        args = ffi.new(self.pointer)
-        if self.struct_size:
-            args.struct_size = self.struct_size
+    def fill(self, tensors: Mapping[str, Any], options: Mapping[str, Any]) -> Any:
+        """A pointer to a new argument struct."""
+        args = ffi.new(self._pointer)
+        args.struct_size = ffi.sizeof(self._ctype)
         for name, value in options.items():
-            if not value:  # as the struct has it already
-                continue
             try:
                 setattr(args, name, value)
             except OverflowError:
                 raise ValueError(f"{name} is out of range: {value}") from None
-            except TypeError:
-                raise TypeError(f"{name} has the wrong type: {value!r}") from None
-        raw = ffi.buffer(args)
-        self.put(raw, place, tensors)
-        return args, raw
+        self.put(args, tensors)
+        return args
 
-    def put(self, raw: Any, place: "Place", tensors: Mapping[str, Any]) -> None:
-        """Writes tensors into a struct's bytes."""
-        describe, offsets = place.describe, self.offsets
+    def put(self, args: Any, tensors: Mapping[str, Any]) -> None:
+        """Writes tensors into a struct."""
         for name, array in tensors.items():
-            if array is None:
-                continue
-            try:
-                address, dtype, memory, shape, strides = describe(array)
-            except KeyError:
-                raise TypeError(f"{name} has the unsupported dtype {array.dtype}") from None
-            rank = len(shape)
-            if rank > 4:
-                raise ValueError(f"{name} has shape {tuple(shape)}: too many dimensions")
-            PACK_TENSOR[rank](raw, offsets[name], address, dtype, memory, rank, *shape, *strides)
+            if array is not None:
+                description = self._describe(array)
+                if description is None:
+                    raise ValueError(f"{name} has shape {array.shape}: too many dimensions")
+                put_tensor(args, self.offsets[name], description)

@@ -1,18 +1,20 @@
 """CUDA memory without a framework, through the driver, for `replay` and `selftest`."""
 
 import contextlib
+import ctypes
 import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import cffi
 import numpy as np
 
-from nativeops._core.context import context_for
+from nativeops._core.descriptions import Argument
 from nativeops._core.library import DeviceError
-from nativeops._core.memory import Array, address_of
-from nativeops._core.place import CUDA, CUDA_MEMORY, HOST, Description, Place
+from nativeops._core.memory import Array
+from nativeops._core.place import Place
+from nativeops._debug.info import describe_context
 
 _ffi: Any = cffi.FFI()
 _ffi.cdef("""
@@ -27,7 +29,17 @@ _ffi.cdef("""
     int cuMemFree_v2(unsigned long long address);
     int cuMemcpyHtoD_v2(unsigned long long to, const void* source, size_t bytes);
     int cuMemcpyDtoH_v2(void* to, unsigned long long source, size_t bytes);
+
+    // DLPack's DLManagedTensor, with its nested structs laid out flat.
+    struct exported {
+        unsigned long long data; int32_t device_type, device, rank; uint8_t code, bits;
+        uint16_t lanes; int64_t *shape, *strides; uint64_t byte_offset; void *owner, *deleter;
+    };
 """)
+_DLPACK_CUDA, _DLPACK_CODES = 2, {"i": 0, "u": 1, "f": 2, "V": 4}  # NumPy's kind of bfloat16 is V
+_new_capsule = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_size_t, ctypes.c_char_p, ctypes.c_void_p
+)(("PyCapsule_New", ctypes.pythonapi))
 
 
 @functools.cache
@@ -79,51 +91,62 @@ class DeviceArray:
         with _on(ordinal):
             _call("cuMemAlloc_v2", address, max(like.nbytes, 1))
         self.address = int(address[0])
-        self.description: Description = (
-            self.address,
-            HOST.describe(like)[1],
-            CUDA_MEMORY,
-            *HOST.describe(like)[3:],
-        )
         weakref.finalize(self, _free, ordinal, self.address)
+        axes = _ffi.new(
+            "int64_t[]", [*like.shape, *(each // like.itemsize for each in like.strides)]
+        )
+        kind = _DLPACK_CODES[like.dtype.kind], 8 * like.itemsize, 1
+        fields = self.address, _DLPACK_CUDA, ordinal, like.ndim, *kind, axes, axes + like.ndim
+        self._exported = _ffi.new("struct exported*", fields), axes
+
+    def __dlpack__(self, stream: int | None = None) -> Any:
+        """A capsule that is good while the array lives. Its copies are done, so no stream waits."""
+        return _new_capsule(int(_ffi.cast("uintptr_t", self._exported[0])), b"dltensor", None)
 
 
 class CudaPlace(Place):
-    """One GPU and its default stream."""
+    """One GPU, on its default stream unless the settings name another."""
 
     library = "driver"
-    backend = CUDA
 
-    def __init__(self, device: int) -> None:
-        self.device = device
+    def __init__(self, gpu: int, **settings: int) -> None:
+        super().__init__(gpu=gpu, **settings)
+        self.quick_empty = {}
         self._scratch: DeviceArray | None = None
-        context_for(self)  # says why, where there is no such GPU
+        describe_context(self)  # says why, where there is no such GPU
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError, DeviceError):  # the C call then names the cause
-                stack.enter_context(_on(self.device))
+                stack.enter_context(_on(self.gpu))
             yield
 
-    def describe(self, array: DeviceArray) -> Description:
-        return array.description
+    def fitted(self, argument: Argument, value: DeviceArray) -> DeviceArray:
+        return value  # C says why, if it does not fit
 
-    def allocate(self, count: int) -> DeviceArray:
-        return DeviceArray(self.device, np.empty(count, np.uint8))  # its pages are never touched
+    def export(self, array: Any) -> Any:
+        return (
+            array.__dlpack__(stream=self.settings.stream or None)
+            if hasattr(array, "__dlpack__")
+            else None
+        )
 
-    def scratch(self, count: int) -> tuple[object, int]:
+    def empty(self, argument: Argument, shape: Sequence[int], like: Any) -> DeviceArray:
+        return DeviceArray(self.gpu, np.empty(shape, argument.dtype))  # its pages are never touched
+
+    def scratch(self, count: int) -> DeviceArray:
         if self._scratch is None or self._scratch.nbytes < count:
             self._scratch = None
-            self._scratch = self.allocate(count)
-        return self._scratch, self._scratch.address
+            self._scratch = DeviceArray(self.gpu, np.empty(count, np.uint8))
+        return self._scratch
 
     def from_numpy(self, array: Array) -> DeviceArray:
         dense = array.copy("K")
-        copy = DeviceArray(self.device, dense)
+        copy = DeviceArray(self.gpu, dense)
         if dense.nbytes:
-            with _on(self.device):
-                source = _ffi.cast("void*", address_of(dense))
+            with _on(self.gpu):
+                source = _ffi.cast("void*", dense.ctypes.data)
                 _call("cuMemcpyHtoD_v2", copy.address, source, dense.nbytes)
         return copy
 
@@ -132,10 +155,10 @@ class CudaPlace(Place):
         raw = np.empty(array.nbytes, np.uint8)
         if not array.nbytes:
             return np.empty(array.shape, array.dtype)
-        with _on(self.device):
+        with _on(self.gpu):
             _call("cuMemcpyDtoH_v2", _ffi.from_buffer(raw), array.address, array.nbytes)
         return np.ndarray(array.shape, array.dtype, raw, strides=array.byte_strides)
 
     def synchronize(self) -> None:
-        with _on(self.device):
+        with _on(self.gpu):
             _call("cuCtxSynchronize")

@@ -19,7 +19,8 @@ from numpy.typing import ArrayLike
 
 from nativeops._core import convert
 from nativeops._core.memory import Array
-from nativeops._ops.automata import BaumWelchResult, fast_baum_welch
+from nativeops._front.alignments import BaumWelchResult
+from nativeops._numpy.adapter import NUMPY
 
 _MAGIC = b"NativeOp_dump"
 _MAX_RANK = 32
@@ -149,6 +150,6 @@ def replay_baum_welch(prefix: str | os.PathLike[str]) -> BaumWelchResult:
             f"{start}index.dump has shape {index.shape}, expected (T, B) = {scores.shape[:2]}"
         )
     try:
-        return fast_baum_welch(*arrays)
+        return NUMPY.fast_baum_welch(*arrays)
     except ValueError as error:
         raise type(error)(f"{start}*.dump: {error}") from None

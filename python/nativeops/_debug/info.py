@@ -1,11 +1,37 @@
 """What this build is, and what it finds on this machine."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
-from nativeops._core.context import describe_context, simd_paths
-from nativeops._core.library import VERSION, DeviceError, ffi, lib, library_path, text_of
-from nativeops._core.place import CUDA, HOST, Place
+from nativeops._core.library import VERSION, DeviceError, check, ffi, lib, library_path, text_of
+from nativeops._core.place import HOST, Place
+from nativeops._core.settings import PROCESS, simd_paths
+
+
+@functools.cache  # making a context on a GPU is slow
+def _context(**options: int) -> Any:
+    options |= {"struct_size": ffi.sizeof("nops_context_options")}
+    created = ffi.new("nops_context**")
+    check(lib.nops_context_create(ffi.new("nops_context_options*", options), created))
+    return created[0]
+
+
+def describe_context(place: Place) -> Any:
+    """The nops_context_info for a call in a place. Raises DeviceError if its GPU is unusable."""
+    options = {"threads": place.settings.threads or PROCESS.threads, "simd": PROCESS.simd}
+    if place.gpu >= 0:
+        options |= {"backend": lib.NOPS_BACKEND_CUDA, "device": place.gpu}
+        options["lstm_path"] = lib.NOPS_LSTM_PATH_NONE
+    info = ffi.new("nops_context_info*", {"struct_size": ffi.sizeof("nops_context_info")})
+    with place.current():
+        check(lib.nops_context_describe(_context(**options), info))
+    return info
+
+
+def get_num_threads() -> int:
+    """The most threads that a NumPy call made now would use: always 1 in a forked child."""
+    return int(describe_context(HOST).threads)
 
 
 def gpu_count() -> tuple[int, str | None]:
@@ -55,10 +81,8 @@ class BuildInfo:
 
 
 def _gpu_name(device: int) -> str:
-    place = Place()
-    place.backend, place.device = CUDA, device
     try:
-        return text_of(describe_context(place).device_name)
+        return text_of(describe_context(Place(gpu=device)).device_name)
     except DeviceError as error:
         return f"unusable: {error}"
 

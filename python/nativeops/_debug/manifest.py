@@ -13,8 +13,9 @@ from typing import Any
 
 from nativeops._core.convert import NUMPY_DTYPES
 from nativeops._core.descriptions import DTYPES, ENTRIES
+from nativeops._core.structs import StructType
 from nativeops._debug.dump import open_regular
-from nativeops._ops.fsa import FIELDS
+from nativeops._graphs.prepare import FIELDS
 
 FORMAT = "nativeops-call"
 VERSION = 1
@@ -128,7 +129,7 @@ def _parse(content: Any) -> Manifest:
         if name not in options - {"stream"} or type(value) is not (float if is_real else int):
             raise ValueError(f"{entry.name} has no option {name} = {value!r}")
     # Any of the struct's tensors: a backward call holds inputs of its forward call too.
-    inputs = entry.struct.offsets.keys() - entry.outputs - {"scratch"}
+    inputs = StructType(entry.struct_name).offsets.keys() - entry.outputs - {"scratch"}
     if "fsa.buffer" in inputs:
         inputs = inputs - {"fsa.buffer"} | set(FSA_FIELDS)
     for tensors, known in ((manifest.inputs, inputs), (manifest.outputs, entry.outputs)):

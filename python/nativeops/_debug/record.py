@@ -8,7 +8,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -17,22 +17,15 @@ import numpy as np
 
 from nativeops._core import convert
 from nativeops._core.calls import Call, observers
-from nativeops._core.context import describe_context, env_flag, is_checked
 from nativeops._core.descriptions import DTYPES
 from nativeops._core.library import VERSION, DeviceError, text_of
-from nativeops._core.place import CPU, HOST, Place
+from nativeops._core.place import HOST, Place
+from nativeops._core.settings import env_flag, is_checked
+from nativeops._core.status import Status
 from nativeops._debug.dump import dump_pieces, write_whole
-from nativeops._debug.manifest import (
-    FILE_NAME,
-    FSA_FIELDS,
-    Layout,
-    Manifest,
-    call_folder,
-    call_folders,
-)
-from nativeops._ops.automata import Status
-from nativeops._ops.fsa import arrays_behind
-from nativeops._ops.packed import PRECISIONS
+from nativeops._debug.info import describe_context
+from nativeops._debug.manifest import FILE_NAME, Layout, Manifest, call_folder, call_folders
+from nativeops._front.lstm import PRECISIONS
 
 DEFAULT_MAX_BYTES = 1 << 30
 _DUMP_HEADER_BYTES = 96  # at most, for the ranks and dtypes of a call
@@ -69,7 +62,9 @@ def _caller() -> tuple[str, int]:
 
 
 def _layout(place: Place, array: Any) -> Layout:
-    _, dtype, _, shape, strides = place.describe(array)
+    if (description := place.describe(array)) is None:
+        raise TypeError("C cannot read this array")
+    _, dtype, _, shape, strides = description
     # A broadcast axis, whose stride is 0, counts as the outermost.
     axes = sorted(range(len(shape)), key=lambda axis: -(abs(strides[axis]) or math.inf))
     return Layout(_DTYPE_NAMES[dtype], [int(extent) for extent in shape], axes)
@@ -77,29 +72,17 @@ def _layout(place: Place, array: Any) -> Layout:
 
 def _inputs(call: Call) -> dict[str, tuple[Place, Any]]:
     """A call's inputs, with the arrays behind its opaque buffers in place of those."""
-    given = {name: array for name, array in call.tensors.items() if name not in call.entry.outputs}
-    if "w" in call.sources:
-        given.pop("packed", None)
-    if "z" in call.sources:
-        given.pop("saved", None)
-    given |= {name: array for name, array in call.sources.items() if array is not None}
-    given.pop("precision", None)
-    inputs = {name: (call.place, array) for name, array in given.items() if array is not None}
-    # Inference may write its final state over its first.
-    for first, final in (("y0", "y_final"), ("c0", "c_final")):
-        if first in inputs and call.tensors.get(final) is not None:
-            address = call.place.describe(call.tensors[final])[0]
-            if address == call.place.describe(given[first])[0]:
-                inputs[first] = HOST, call.place.to_numpy(given[first]).copy()
-    arrays = arrays_behind(call.place, call.fsa) if call.fsa else None
-    for name, key in FSA_FIELDS.items():
-        if arrays and arrays[key] is not None:
-            inputs[name] = HOST, arrays[key]
-    return inputs
+    replaced = ["fsa.buffer", "precision"]
+    replaced += ["packed"] * ("w" in call.sources) + ["saved"] * ("z" in call.sources)
+    return {
+        name: (HOST if name.startswith("fsa.") else call.place, array)
+        for name, array in {**call.inputs, **call.sources}.items()
+        if array is not None and name not in replaced
+    }
 
 
 def _has_bad_status(call: Call) -> bool:
-    status = call.tensors.get("status")
+    status = call.outputs.get("status")
     return status is not None and bool(np.any(call.place.to_numpy(status) >= Status.NOT_FINITE))
 
 
@@ -115,8 +98,6 @@ class Recording:
 
     def __init__(self, folder: str | os.PathLike[str], only_failures: bool, max_bytes: int) -> None:
         self._max_bytes = convert.byte_count("max_bytes", max_bytes)
-        if self._max_bytes < 0:
-            raise ValueError(f"max_bytes must not be negative, got {max_bytes}")
         self._only_failures = convert.flag("only_failures", only_failures)
         self.folder = Path(folder).absolute()
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -149,15 +130,13 @@ class Recording:
     def _keep(self, call: Call, inputs: dict[str, tuple[Place, Any]], error: str | None) -> None:
         """Writes a call. Trouble here must not end the run that is being recorded."""
         outputs = {
-            name: (call.place, array)
-            for name, array in call.tensors.items()
-            if name in call.entry.outputs and name != "saved" and array is not None
+            name: (call.place, array) for name, array in call.outputs.items() if name != "saved"
         }
         try:
             manifest = _describe(call, error)
             manifest.inputs = {name: _layout(*held) for name, held in inputs.items()}
             manifest.outputs = {name: _layout(*held) for name, held in outputs.items()}
-        except (KeyError, DeviceError):
+        except (TypeError, DeviceError):
             return self._drop("their device or dtypes cannot be used")
 
         stored = inputs if error is not None else inputs | outputs
@@ -200,21 +179,22 @@ class Recording:
 def _describe(call: Call, error: str | None) -> Manifest:
     info = describe_context(call.place)
     file, line = _caller()
-    options = {name: +value for name, value in call.options.items()}  # flags become 0 and 1
+    # Flags become 0 and 1. The automata's bounds follow from their arrays.
+    options = {name: +value for name, value in call.options.items() if "." not in name}
     if precision := PRECISIONS[call.sources.get("precision", "float32")]:
         options["precision"] = precision
     return Manifest(
         operation=call.entry.name,
         release=VERSION,
         library=call.place.library,
-        backend="cpu" if call.place.backend == CPU else "cuda",
+        backend="cpu" if call.place.gpu < 0 else "cuda",
         device_name=text_of(info.device_name),
         threads=info.threads,
         checked=is_checked(),
         file=file,
         line=line,
         pid=os.getpid(),
-        time=datetime.now(timezone.utc).isoformat(timespec="milliseconds"),
+        time=datetime.now(UTC).isoformat(timespec="milliseconds"),
         options=options,
         max_scratch_bytes=call.max_scratch_bytes,
         error=error,

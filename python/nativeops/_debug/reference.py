@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from nativeops._core.memory import Array
-from nativeops._ops.builders import ctc_fsa
-from nativeops._ops.fsa import Fsa
+from nativeops._graphs.builders import ctc_fsa
+from nativeops._graphs.fsa import Fsa
 
 
 def _sigmoid(a: Array) -> Array:

@@ -11,12 +11,13 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from nativeops._core.calls import execute
+from nativeops._core.calls import run_unobserved
 from nativeops._core.convert import flag
 from nativeops._core.descriptions import ENTRIES
 from nativeops._core.library import VERSION
 from nativeops._core.memory import Array
-from nativeops._core.place import CPU, Place
+from nativeops._core.packing import pack
+from nativeops._core.place import Place
 from nativeops._debug.cuda import CudaPlace
 from nativeops._debug.dump import load_dump
 from nativeops._debug.manifest import (
@@ -27,8 +28,8 @@ from nativeops._debug.manifest import (
     call_folders,
     read_manifest,
 )
-from nativeops._ops.fsa import convert_arrays, prepare
-from nativeops._ops.packed import PACK, WEIGHTS
+from nativeops._front.lstm import FORWARD, PACK, WEIGHTS
+from nativeops._graphs.prepare import convert_arrays, moved, prepare
 
 DEFAULT_TOLERANCE = 1e-4
 # The outputs of a call that raised have shapes but no files. Real ones are at most H times the
@@ -60,32 +61,31 @@ def evaluate(
     `outputs` gives the shapes and is overwritten.
     """
     entry = ENTRIES[operation]
-    arrays = {key: inputs[name] for name, key in FSA_FIELDS.items() if name in inputs}
-    fsa = prepare(place, convert_arrays(**arrays)) if arrays else None
-    tensors: dict[str, Any] = {
-        name: place.from_numpy(array)
-        for name, array in {**inputs, **outputs}.items()
-        if name not in FSA_FIELDS
+    values: dict[str, Any] = entry.with_named_choices(options) | {
+        "max_scratch_bytes": max_scratch_bytes
     }
+    values |= {name: place.from_numpy(a) for name, a in inputs.items() if name not in FSA_FIELDS}
+    if arrays := {key: inputs[name] for name, key in FSA_FIELDS.items() if name in inputs}:
+        values |= moved(prepare(convert_arrays(**arrays)), place)
+    place.choose(checked=False)
     if "precision" in options:
-        options = dict(options)
-        weights = {name: tensors.pop(name, None) for name in WEIGHTS}
-        how = {"gate_order": options.get("gate_order", 0), "precision": options.pop("precision")}
-        execute(PACK, place, weights, how, checking=False)
-        tensors["packed"] = weights["packed"]
-    if operation == "lstm_backward" and "saved" not in tensors:
-        forward = {name: tensors.get(name) for name in ENTRIES["lstm_forward"].inputs}
-        forward["y"] = place.from_numpy(np.empty_like(inputs["y"])) if "y" in inputs else None
-        training = {**options, "training": 1}
-        execute(ENTRIES["lstm_forward"], place, forward, training, checking=False)
-        tensors["saved"] = forward["saved"]
+        weights = {name: values.pop(name, None) for name in WEIGHTS}
+        precision = PACK.with_named_choices(options)["precision"]
+        values["packed"] = pack(place, weights, values.get("gate_order", "gifo"), precision)
+    if operation == "lstm_backward" and "saved" not in values:
+        training = values | {"training": True}
+        values["saved"] = run_unobserved(FORWARD, place, training, {"saved": None})["saved"]
+    results: dict[str, Any] = {name: place.from_numpy(array) for name, array in outputs.items()}
+    if operation == "lstm_forward" and values.get("training"):
+        results["saved"] = None
+    place.choose(checked=checking)
     for _ in range(2):  # the first run pays for contexts and fresh pages
         place.synchronize()
         started = time.perf_counter()
-        execute(entry, place, tensors, options, fsa, max_scratch_bytes, checking)
+        results = run_unobserved(entry, place, values, results)
         place.synchronize()
         seconds = time.perf_counter() - started
-    return {name: place.to_numpy(tensors[name]) for name in outputs}, seconds
+    return {name: place.to_numpy(results[name]) for name in outputs}, seconds
 
 
 def difference(actual: Array, expected: Array) -> float:
@@ -152,7 +152,7 @@ def _load_call(
     folder: Path, manifest: Manifest, place: Place
 ) -> tuple[dict[str, Array], dict[str, Array]]:
     """A call's inputs, and its outputs unless it raised."""
-    backend = "cpu" if place.backend == CPU else "cuda"
+    backend = "cpu" if place.gpu < 0 else "cuda"
     if "saved" in manifest.inputs and (manifest.backend, manifest.release) != (backend, VERSION):
         raise ValueError(
             f"its forward call was not recorded, so it runs only on {manifest.backend} with "
@@ -188,8 +188,8 @@ def _replay_call(
         return result
 
     # The thread count and the budget decide the last bits too, but only where they were chosen.
-    same_backend = (manifest.backend == "cpu") == (place.backend == CPU)
-    place.threads = threads or max(0, min(manifest.threads, os.cpu_count() or 1))
+    same_backend = (manifest.backend == "cpu") == (place.gpu < 0)
+    place.choose(threads=threads or max(0, min(manifest.threads, os.cpu_count() or 1)))
     budget = manifest.max_scratch_bytes if same_backend else None
     checking = checked or manifest.checked
     try:

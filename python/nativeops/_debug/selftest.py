@@ -7,19 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from nativeops._core.context import simd_paths
 from nativeops._core.descriptions import ENTRIES
 from nativeops._core.library import DeviceError, lib
 from nativeops._core.memory import Array
+from nativeops._core.packing import pack
 from nativeops._core.place import HOST, Place
+from nativeops._core.settings import simd_paths
 from nativeops._debug import reference
 from nativeops._debug.cuda import CudaPlace
 from nativeops._debug.info import gpu_count
 from nativeops._debug.manifest import FSA_FIELDS
 from nativeops._debug.replay import difference, evaluate
-from nativeops._ops.builders import batch_fsas, ctc_fsa, hmm_fsa, staircase_fsa
-from nativeops._ops.fsa import Fsa
-from nativeops._ops.packed import PRECISIONS, pack
+from nativeops._front.lstm import PRECISIONS
+from nativeops._graphs.builders import batch_fsas, ctc_fsa, hmm_fsa, staircase_fsa
+from nativeops._graphs.fsa import Fsa
 
 TOLERANCE = 2e-5  # the automata's stated 1e-5, and as much for float32 sums of gradients
 _FWDBWD_FACTOR = 10  # its stated bound is ten times the others'
@@ -242,7 +243,7 @@ def _check_gpu(device: int, cases: list[Case]) -> Iterator[Check]:
         yield Check(backend, "context", math.inf, str(error))
         return
     yield from (_check(backend, place, case) for case in cases)
-    place.lstm_path = lib.NOPS_LSTM_PATH_PERSISTENT
+    place.choose(lstm_path=lib.NOPS_LSTM_PATH_PERSISTENT)
     for case in cases:
         if case.operation.startswith("lstm") and "w_proj" not in case.inputs:
             yield _check(backend, place, replace(case, name=f"{case.name}, persistent"))
@@ -254,8 +255,7 @@ def selftest() -> Iterator[Check]:
     cases = [*_lstm_cases(rng), *_automaton_cases(rng), *_alignment_cases(rng)]
     cases += [*_transducer_cases(rng), *_lstm_cases(rng, proj_size=19)]
     for name, code in simd_paths().items():
-        place = Place()
-        place.simd = code
+        place = Place(simd=code)
         yield from (_check(f"cpu {name}", place, case) for case in cases)
     for device in range(gpu_count()[0]):
         yield from _check_gpu(device, [case for case in cases if "pack" not in case.name])

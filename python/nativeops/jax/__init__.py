@@ -1,35 +1,48 @@
 """The operations for JAX arrays on the CPU and CUDA, under jit, grad, vmap and shard_map."""
 
-from nativeops._traced.losses import CtcAlignResult, FullSumResult, Losses, ViterbiResult
-from nativeops._traced.lstm import Lstms
+from nativeops._front.alignments import (
+    BaumWelchResult,
+    CtcAlignResult,
+    TransducerAlignResult,
+    ViterbiResult,
+)
+from nativeops._front.losses import FullSumResult
+from nativeops.jax._adapter import JAX
 from nativeops.jax._automata import PreparedFsa, prepare
 from nativeops.jax._ctc import ctc_loss
-from nativeops.jax._framework import JAX
 
 __all__ = [
+    "BaumWelchResult",
     "CtcAlignResult",
     "FullSumResult",
     "PreparedFsa",
+    "TransducerAlignResult",
     "ViterbiResult",
     "ctc_align",
     "ctc_loss",
     "fast_baum_welch",
+    "fast_baum_welch_staircase",
     "full_sum",
     "full_sum_loss",
+    "joint_rnnt_loss",
     "lstm2",
     "lstm_generic",
     "lstm_lowmem",
     "prepare",
     "rnnt_loss",
+    "transducer_align",
     "viterbi",
 ]
 
-lstm2 = Lstms(JAX).lstm2
-lstm_generic = Lstms(JAX).lstm_generic
-lstm_lowmem = Lstms(JAX).lstm_lowmem
-full_sum = Losses(JAX).full_sum
-full_sum_loss = Losses(JAX).full_sum_loss
-viterbi = Losses(JAX).viterbi
-fast_baum_welch = Losses(JAX).fast_baum_welch
-ctc_align = Losses(JAX).ctc_align
-rnnt_loss = Losses(JAX).rnnt_loss
+lstm2 = JAX.lstm2
+lstm_generic = JAX.lstm_generic
+lstm_lowmem = JAX.lstm_lowmem
+full_sum = JAX.full_sum
+full_sum_loss = JAX.full_sum_loss
+rnnt_loss = JAX.rnnt_loss
+joint_rnnt_loss = JAX.joint_rnnt_loss
+viterbi = JAX.viterbi
+fast_baum_welch = JAX.fast_baum_welch
+fast_baum_welch_staircase = JAX.fast_baum_welch_staircase
+ctc_align = JAX.ctc_align
+transducer_align = JAX.transducer_align

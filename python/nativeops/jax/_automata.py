@@ -8,12 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from nativeops._core import convert
-from nativeops._core.calls import Prepared
+from nativeops._core.calls import Values
 from nativeops._core.memory import Array
-from nativeops._ops.fsa import Fsa, checked_fsa, convert_arrays, prepare_on_host
-from nativeops._traced.framework import BOUNDS
-
-_BOUNDS = tuple(name.rpartition(".")[2] for name in BOUNDS)
+from nativeops._core.place import HOST
+from nativeops._graphs import prepare as on_host
+from nativeops._graphs.fsa import Fsa, checked_fsa
 
 
 @jax.tree_util.register_dataclass
@@ -26,9 +25,12 @@ class PreparedFsa:
     size: int | None = field(default=None, metadata={"static": True})
 
 
-def _as_pytree(prepared: Prepared, buffer: Any) -> PreparedFsa:
-    bounds = tuple(prepared.bounds[name] for name in _BOUNDS)
-    return PreparedFsa(jnp.asarray(buffer), bounds, prepared.buffer.size)
+def _bounds(prepared: Values) -> tuple[int, ...]:
+    return tuple(prepared[name] for name in on_host.BOUNDS)
+
+
+def _as_pytree(prepared: Values, buffer: Any) -> PreparedFsa:
+    return PreparedFsa(jnp.asarray(buffer), _bounds(prepared), prepared["fsa.buffer"].size)
 
 
 def prepare(
@@ -49,36 +51,36 @@ def prepare(
     given = {"edges": edges, "labels": labels, "states_each": states_each, "edges_each": edges_each}
     pad_to = {name: convert.integer(name, bound) for name, bound in given.items()}
     if any(pad_to.values()):
-        prepared = prepare_on_host(checked_fsa(fsa)._arrays(), **pad_to)
+        prepared = on_host.prepare(checked_fsa(fsa)._arrays(), **pad_to)
     else:
-        prepared = checked_fsa(fsa)._on_host()
-    return _as_pytree(prepared, prepared.buffer)
+        prepared = checked_fsa(fsa)._prepared_for(HOST)
+    return _as_pytree(prepared, prepared["fsa.buffer"])
 
 
 def prepare_edges(edges: Any, start_end_states: Any, labels: int) -> PreparedFsa:
     """Automata whose weights come with the call, from arrays that may be traced."""
 
-    def on_host(edges: Any, states: Any, **pad_to: int) -> Prepared:
+    def unweighted(edges: Any, states: Any, **pad_to: int) -> Values:
         weights = np.zeros(np.shape(edges)[-1:], np.float32)
-        return prepare_on_host(convert_arrays(edges, weights, states), **pad_to)
+        return on_host.prepare(on_host.convert_arrays(edges, weights, states), **pad_to)
 
     if not any(isinstance(each, jax.core.Tracer) for each in (edges, start_end_states)):
-        prepared = on_host(edges, start_end_states)
-        return _as_pytree(prepared, prepared.buffer)
+        prepared = unweighted(edges, start_end_states)
+        return _as_pytree(prepared, prepared["fsa.buffer"])
 
     # The shapes alone have to give the bounds. Any edges of these shapes tell the buffer's size.
     blank = [np.zeros(np.shape(each), np.int32) for each in (edges, start_end_states)]
     count = blank[0].size // 4
     pad_to = {"labels": labels, "states_each": 2 * count + 2, "edges_each": count}
-    like = on_host(*blank, **pad_to)
+    like = unweighted(*blank, **pad_to)
 
     def buffer_for(edges: Array, states: Array) -> Any:
-        prepared = on_host(edges, states, **pad_to)
-        if prepared.bounds != like.bounds:
+        prepared = unweighted(edges, states, **pad_to)
+        if _bounds(prepared) != _bounds(like):
             raise ValueError(f"edges has a label outside 0..D-1 = 0..{labels - 1}")
-        return prepared.buffer
+        return prepared["fsa.buffer"]
 
-    result = jax.ShapeDtypeStruct(like.buffer.shape, np.uint8)
+    result = jax.ShapeDtypeStruct(like["fsa.buffer"].shape, np.uint8)
     buffer = jax.pure_callback(
         buffer_for, result, edges, start_end_states, vmap_method="sequential"
     )

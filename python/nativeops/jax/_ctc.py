@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from nativeops._core.descriptions import ENTRIES
-from nativeops._traced.losses import Losses
-from nativeops.jax._framework import JAX, alike
+from nativeops.jax._adapter import JAX
+from nativeops.jax._call import alike
 
 
 def _is_real(name: str, paddings: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
@@ -56,12 +56,16 @@ def ctc_loss(
     counts = _is_real("label_paddings", label_paddings, jnp.shape(labels)).sum(1)
 
     given = {"scores": logits, "targets": labels}
-    values = {name: JAX.convert(ENTRIES["ctc_loss"].inputs[name], v) for name, v in given.items()}
+    values = {
+        name: JAX.tensor_for(ENTRIES["ctc_loss"].inputs[name], v) for name, v in given.items()
+    }
     values = alike(values | {"target_lens": counts, "real": real})
     scores, real = values.pop("scores"), values.pop("real")
 
     def of(scores: jax.Array) -> Any:
-        return Losses(JAX).ctc(values | {"scores": scores, "lengths": real.sum(1)}, blank_id, True)
+        options = {"kind": "logits", "blank": blank_id, "batch_major": True}
+        tensors = values | {"scores": scores, "lengths": real.sum(1)}
+        return JAX.call("ctc_loss", ["loss"], **tensors, **options)["loss"]
 
     def with_real_frames_first(scores: jax.Array) -> Any:
         return of(_permuted(scores, jnp.argsort(~real, 1)))

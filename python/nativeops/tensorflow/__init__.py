@@ -1,14 +1,22 @@
 """The operations as TensorFlow ops on the CPU and CUDA, with shape functions and gradients."""
 
-from nativeops._traced.losses import CtcAlignResult, FullSumResult, Losses, ViterbiResult
-from nativeops._traced.lstm import Lstms
-from nativeops.tensorflow._framework import TENSORFLOW, FsaTensors
-from nativeops.tensorflow._functions import as_written, ctc_loss, fast_baum_welch_staircase
+from nativeops._front.alignments import (
+    BaumWelchResult,
+    CtcAlignResult,
+    TransducerAlignResult,
+    ViterbiResult,
+)
+from nativeops._front.losses import FullSumResult
+from nativeops.tensorflow._adapter import TENSORFLOW, FsaTensors
+from nativeops.tensorflow._ctc import ctc_loss
+from nativeops.tensorflow._ops import as_written
 
 __all__ = [
+    "BaumWelchResult",
     "CtcAlignResult",
     "FsaTensors",
     "FullSumResult",
+    "TransducerAlignResult",
     "ViterbiResult",
     "ctc_align",
     "ctc_loss",
@@ -16,19 +24,24 @@ __all__ = [
     "fast_baum_welch_staircase",
     "full_sum",
     "full_sum_loss",
+    "joint_rnnt_loss",
     "lstm2",
     "lstm_generic",
     "lstm_lowmem",
     "rnnt_loss",
+    "transducer_align",
     "viterbi",
 ]
 
-lstm2 = as_written(Lstms(TENSORFLOW).lstm2)
-lstm_generic = as_written(Lstms(TENSORFLOW).lstm_generic)
-lstm_lowmem = as_written(Lstms(TENSORFLOW).lstm_lowmem)
-full_sum = as_written(Losses(TENSORFLOW).full_sum)
-full_sum_loss = as_written(Losses(TENSORFLOW).full_sum_loss)
-viterbi = as_written(Losses(TENSORFLOW).viterbi)
-fast_baum_welch = as_written(Losses(TENSORFLOW).fast_baum_welch)
-ctc_align = as_written(Losses(TENSORFLOW).ctc_align)
-rnnt_loss = as_written(Losses(TENSORFLOW).rnnt_loss)
+lstm2 = as_written(TENSORFLOW.lstm2)
+lstm_generic = as_written(TENSORFLOW.lstm_generic)
+lstm_lowmem = as_written(TENSORFLOW.lstm_lowmem)
+full_sum = as_written(TENSORFLOW.full_sum)
+full_sum_loss = as_written(TENSORFLOW.full_sum_loss)
+rnnt_loss = as_written(TENSORFLOW.rnnt_loss)
+joint_rnnt_loss = as_written(TENSORFLOW.joint_rnnt_loss)
+viterbi = as_written(TENSORFLOW.viterbi)
+fast_baum_welch = as_written(TENSORFLOW.fast_baum_welch)
+fast_baum_welch_staircase = as_written(TENSORFLOW.fast_baum_welch_staircase)
+ctc_align = as_written(TENSORFLOW.ctc_align)
+transducer_align = as_written(TENSORFLOW.transducer_align)

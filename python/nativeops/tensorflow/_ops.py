@@ -4,17 +4,28 @@ python/shims/tensorflow.cpp says how an entry point's arguments become those of 
 """
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from nativeops._core.context import load_pips_cublas
+from nativeops._core.calls import Values
 from nativeops._core.descriptions import ENTRIES, Argument, Entry
-from nativeops._traced.framework import Node, Values, open_shim, shim_path
+from nativeops._core.library import load_pips_cublas, shim_path
+from nativeops._core.settings import open_shim
+from nativeops._front.traced import Node
 
-# TensorFlow has to be the first to load it.
-OPS = tf.load_op_library(str(shim_path("tensorflow")))
-open_shim("tensorflow")
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_SHIM = shim_path("libnativeops_tensorflow.so")
+OPS = tf.load_op_library(str(_SHIM))  # TensorFlow has to be the first to load it
+open_shim(_SHIM)
+
+
+def as_written(function: Function) -> Function:
+    """Keeps AutoGraph out, since nothing here branches on a tensor."""
+    kept: Function = tf.autograph.experimental.do_not_convert(function)
+    return kept
 
 
 def _field(name: str) -> str:

@@ -2,38 +2,43 @@
 
 from typing import NoReturn
 
-from nativeops.torch._alignment import (
+from torch import nn
+
+from nativeops._core.pickling import answers_to
+from nativeops._front.alignments import (
+    BaumWelchResult,
     CtcAlignResult,
-    TokenSpan,
-    ctc_align,
-    forced_align,
-    merge_tokens,
-)
-from nativeops.torch._automata import (
-    FullSumResult,
+    TransducerAlignResult,
     ViterbiResult,
-    fast_baum_welch,
-    full_sum,
-    full_sum_loss,
-    viterbi,
 )
+from nativeops._front.losses import FullSumResult
+from nativeops.torch._adapter import TORCH
 from nativeops.torch._cell import LSTMCell
 from nativeops.torch._convert import convert, quantize, restore
 from nativeops.torch._ctc import CTCLoss, ctc_loss
-from nativeops.torch._joint import joint_rnnt_loss
-from nativeops.torch._lstm import (
-    PackedLstmWeights,
-    lstm2,
-    lstm_generic,
-    lstm_lowmem,
-    pack_lstm_weights,
-)
+from nativeops.torch._forced_align import TokenSpan, forced_align, merge_tokens
+from nativeops.torch._layer import PackedLstmWeights, _unpickle_packed  # noqa: F401 - for old pickles
 from nativeops.torch._module import LSTM
 from nativeops.torch._place import set_cuda_lstm_path
-from nativeops.torch._transducer import RNNTLoss, TransducerAlignResult, rnnt_loss, transducer_align
+from nativeops.torch._rnnt_module import RNNTLoss
+
+lstm2 = TORCH.lstm2
+lstm_generic = TORCH.lstm_generic
+lstm_lowmem = TORCH.lstm_lowmem
+pack_lstm_weights = TORCH.pack_lstm_weights
+full_sum = TORCH.full_sum
+full_sum_loss = TORCH.full_sum_loss
+rnnt_loss = TORCH.rnnt_loss
+joint_rnnt_loss = TORCH.joint_rnnt_loss
+viterbi = TORCH.viterbi
+fast_baum_welch = TORCH.fast_baum_welch
+fast_baum_welch_staircase = TORCH.fast_baum_welch_staircase
+ctc_align = TORCH.ctc_align
+transducer_align = TORCH.transducer_align
 
 __all__ = [
     "LSTM",
+    "BaumWelchResult",
     "CTCLoss",
     "CtcAlignResult",
     "FullSumResult",
@@ -47,6 +52,7 @@ __all__ = [
     "ctc_align",
     "ctc_loss",
     "fast_baum_welch",
+    "fast_baum_welch_staircase",
     "forced_align",
     "full_sum",
     "full_sum_loss",
@@ -78,7 +84,9 @@ class _NoConstants:
 
 # What TorchScript looks at first in a function, and in a module that it has not been told to skip.
 for _each in map(globals().__getitem__, __all__):
-    if isinstance(_each, type):
+    if not isinstance(_each, type):
+        getattr(_each, "__func__", _each).__prepare_scriptable__ = _refuse_scripting
+    elif issubclass(_each, nn.Module):
         _each.__constants__ = _NoConstants()  # type: ignore[attr-defined]
-    else:
-        _each.__prepare_scriptable__ = _refuse_scripting
+
+answers_to(__name__, "torch._alignment torch._automata torch._joint torch._lstm torch._transducer")

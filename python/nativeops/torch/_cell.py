@@ -1,15 +1,26 @@
 """The replacement for torch.nn.LSTMCell."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, fx, nn
 
 from nativeops._core.convert import flag
 from nativeops.torch._fallback import as_fx_leaf, needs_pytorch
-from nativeops.torch._lstm import LstmOutputs, Weights, in_dtype_of, run_layer
-from nativeops.torch._module import PYTORCHS_WAY, State, checked_state, positive
+from nativeops.torch._inference import State, infer_frame, needs_no_operator
+from nativeops.torch._layer import LstmOutputs, Weights, in_dtype_of, run_layer
+from nativeops.torch._module import PYTORCHS_WAY, checked_state, pair, positive
 from nativeops.torch._tensors import floats
+
+
+def summed_biases(
+    ih: Tensor | None, hh: Tensor | None, like: Tensor | None = None
+) -> Tensor | None:
+    """The one bias that the kernels take, in float32. Either of the two may be None."""
+    if ih is not None and hh is not None:
+        if like is None and ih.dtype is hh.dtype is torch.float32:
+            return ih + hh
+        return floats("bias_ih", ih, 1, like) + floats("bias_hh", hh, 1, like)
+    only = hh if ih is None else ih
+    return None if only is None else floats("bias_hh" if ih is None else "bias_ih", only, 1, like)
 
 
 class LSTMCell(nn.LSTMCell):
@@ -28,24 +39,21 @@ class LSTMCell(nn.LSTMCell):
         sizes = positive("input_size", input_size), positive("hidden_size", hidden_size)
         super().__init__(*sizes, flag("bias", bias), device, dtype)
 
-    def _bias(self) -> Tensor | None:
-        """The sum of the two, of which either may be None."""
-        ih, hh = self.bias_ih, self.bias_hh
-        if ih is not None and hh is not None and ih.dtype is hh.dtype is torch.float32:
-            return ih + hh  # the usual case, for which the checks would slow a small call
-        named = ("bias_ih", ih), ("bias_hh", hh)
-        present = [floats(name, bias, 1) for name, bias in named if bias is not None]
-        return sum(present[1:], present[0]) if present else None
+    def _infer(self, x: Tensor, h: Tensor | None, c: Tensor | None) -> State | None:
+        """The next state, unless the call needs the operator."""
+        w_in, w, ih, hh = self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh
+        if not (needs_no_operator(x, h, c, w_in, w, ih, hh) and w.dtype is torch.float32):
+            return None
+        values = {"x": x, "y0": h, "c0": c, "w.T": w, "w_in.T": w_in, "gate_order": "ifgo"}
+        values["b"] = summed_biases(ih, hh)
+        return infer_frame(values, self.hidden_size)
 
-    def _frame(self, **given: Any) -> LstmOutputs:
+    def _frame(self, x: Tensor, y0: Tensor | None, c0: Tensor | None) -> LstmOutputs:
         """One frame as a sequence. For a few rows the kernels read the weights where they lie."""
-        x, b = given["input"], self._bias()
-        w_in, w = (
-            floats("weight_ih", self.weight_ih, 2, x),
-            floats("weight_hh", self.weight_hh, 2, x),
-        )
-        weights = Weights(w.t(), w_in.t(), None if b is None else floats("bias_ih", b, 1, x))
-        return run_layer([weights], **given, variant=self.variant, **PYTORCHS_WAY)
+        w_in = floats("weight_ih", self.weight_ih, 2, x)
+        w = floats("weight_hh", self.weight_hh, 2, x)
+        weights = Weights(w.t(), w_in.t(), summed_biases(self.bias_ih, self.bias_hh, x))
+        return run_layer([weights], x, y0, c0, variant=self.variant, **PYTORCHS_WAY)
 
     def _run_in_pytorch(self, input: Tensor, hx: State | None) -> State:
         return super().forward(input, hx)
@@ -56,6 +64,9 @@ class LSTMCell(nn.LSTMCell):
             if isinstance(input, fx.Proxy):
                 return as_fx_leaf(self, LSTMCell, input, hx)
             raise TypeError(f"input must be a tensor, got {type(input).__name__}")
+        h, c = (None, None) if hx is None else pair(hx)
+        if (state := self._infer(input, h, c)) is not None:
+            return state
         if needs_pytorch(self, input):
             return self._run_in_pytorch(input, hx)
         shape = input.shape
@@ -70,7 +81,7 @@ class LSTMCell(nn.LSTMCell):
             size = (*shape[:-1], self.hidden_size)
             h, c = checked_state(hx, (size, size), x)
             y0, c0 = h[frame], c[frame]
-        _, h, c = in_dtype_of(input, self._frame(input=x, y0=y0, c0=c0))
+        _, h, c = in_dtype_of(input, self._frame(x, y0, c0))
         # A view would refuse detach_(), and changes in place.
         return (
             (h[0].clone(), c[0].clone()) if len(shape) == 2 else (h[0, 0].clone(), c[0, 0].clone())

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from nativeops.torch._fallback import is_traced
 from nativeops.torch._tensors import check_range, int32
+from nativeops.torch._watchers import is_traced
 
 
 def _checked_lengths(name: str, lengths: Tensor, padded: Tensor) -> Tensor:

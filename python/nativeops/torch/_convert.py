@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from nativeops._ops.packed import PRECISIONS
+from nativeops._core.convert import choice
+from nativeops._front.lstm import PRECISIONS
 from nativeops.torch._cell import LSTMCell
 from nativeops.torch._ctc import CTCLoss
 from nativeops.torch._module import LSTM
 from nativeops.torch._quantized import Quantized, QuantizedLSTM, QuantizedLSTMCell
-from nativeops.torch._tensors import option
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -111,7 +111,7 @@ def quantize(model: Model, precision: str = "int8") -> Model:
         model: With PyTorch's modules or ours. It is not changed.
         precision: "int8", "float16" or "float32".
     """
-    option("precision", precision, PRECISIONS)
+    choice("precision", precision, PRECISIONS)
     memo: dict[int, Any] = {}
     for path, module in _find(model, _QUANTIZED).items():
         for name, each in vars(module).items():

@@ -1,115 +1,24 @@
-"""The replacement for torch.nn.functional.ctc_loss, and its operators."""
+"""The replacements for torch.nn.functional.ctc_loss and torch.nn.CTCLoss."""
 
-from collections.abc import Sequence
-from typing import Any
+from __future__ import annotations
 
 import torch
 from torch import Tensor, fx, nn
 
-from nativeops._core.calls import call
-from nativeops._core.convert import flag
-from nativeops.torch import _tensors
+from nativeops._core.convert import budget, choice, flag, integer, option
+from nativeops._front.losses import REDUCTIONS
+from nativeops._front.names import renaming
+from nativeops.torch._adapter import TORCH
 from nativeops.torch._composed import ctc_losses
-from nativeops.torch._fallback import as_fx_leaf, is_traced, needs_pytorch
-from nativeops.torch._loss import Loss, zeroed_infinity
-from nativeops.torch._names import Renamed
-from nativeops.torch._operator import Values, in_transform
-from nativeops.torch._place import TorchPlace, is_plain
-from nativeops.torch._tensors import Integers, as_tensor, budget, floats, integer, option, scalar
+from nativeops.torch._ctc_operators import CTC_LOSS
+from nativeops.torch._fallback import as_fx_leaf, needs_pytorch
+from nativeops.torch._tensors import Integers, as_tensor, floats, padded_targets
+from nativeops.torch._watchers import is_plain, is_traced
 
-REDUCTIONS = ("none", "mean", "sum")
-PYTORCH_NAMES = {"scores": "log_probs", "lengths": "input_lengths", "target_lens": "target_lengths"}
-_RENAMED = Renamed(PYTORCH_NAMES)
-# From this many labels on, passes over the scores cost more than the sweeps. Then a float32 copy of
-# a 16-bit gradient is dearer than computing it anew, should d_loss turn out not to be ones.
-_MANY_LABELS = 512
-
-
-def padded_targets(targets: Tensor, target_lens: Tensor) -> Tensor:
-    """(B, L) in int32. Concatenated targets need their lengths on the host."""
-    if targets.dim() == 2:
-        try:
-            return _tensors.int32("targets", targets)
-        except ValueError:  # which only the padding may excuse
-            if target_lens.shape != targets.shape[:1]:
-                raise
-            real = torch.arange(targets.shape[1], device="cpu") < target_lens.cpu()[:, None]
-            return _tensors.int32("targets", targets.where(real, 0))
-    if targets.is_cuda and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError("targets is concatenated, but a CUDA graph needs it padded to (B, L)")
-    counts = target_lens.cpu()
-    _tensors.check_range("target_lens", counts, len(targets))
-    if int(counts.sum()) != len(targets):
-        raise ValueError(
-            f"targets is concatenated and has {len(targets)} labels, but target_lens adds up to "
-            f"{int(counts.sum())}"
-        )
-    width = max(counts.tolist(), default=0)
-    index = (counts.cumsum(0) - counts)[:, None] + torch.arange(width, device="cpu")
-    index = _tensors.to_device("target_lens", index.clamp(max=len(targets) - 1), targets.device)
-    return _tensors.int32("targets", targets)[index]
-
-
-def _prepare(given: Values, place: TorchPlace) -> Tensor | None:
-    """Makes the arguments those of a sum, as C takes them. Gives each loss's share of a mean."""
-    frames, batch, _ = given["scores"].shape
-    counts = _tensors.int32("target_lens", given["target_lens"])
-    if counts.shape != (batch,):
-        raise ValueError(f"target_lens has {len(counts)} entries, expected B = {batch}")
-    targets, lengths = padded_targets(given["targets"], counts), given["lengths"]
-    place.check_lengths("lengths", lengths, frames)
-    place.check_lengths("target_lens", counts, targets.shape[1])
-    for name, value in (("targets", targets), ("lengths", lengths), ("target_lens", counts)):
-        given[name] = _tensors.to_device(name, _tensors.int32(name, value), place.torch_device)
-    if not given["for_mean"]:
-        return None
-    shares: Tensor = given["target_lens"].clamp(min=1).float().mul_(batch).reciprocal_()
-    given["d_loss"] = shares if given["d_loss"] is None else shares * given["d_loss"]
-    given["for_mean"] = False
-    return shares
-
-
-class _Ctc(Loss):
-    """`for_mean` divides each loss by B and its target's length.
-
-    The mean is then a sum, whose backward passes ones, so that the gradient needs no scaling.
-    """
-
-    has_plans = True
-
-    def rounds_gradient(self, given: Values) -> bool:
-        scores = given["scores"]
-        is_narrow = scores.dtype is not torch.float32
-        return is_narrow and (given["d_loss"] is not None or scores.shape[-1] >= _MANY_LABELS)
-
-    def compute(self, given: Values, place: TorchPlace, outputs: Values) -> None:
-        with _RENAMED:
-            shares = _prepare(given, place)
-            call(self.entry, place, given | {"no_label_loop": not given["label_loop"]}, outputs)
-        if shares is not None:
-            outputs["loss"] *= shares
-
-    def run_unwatched(self, values: Sequence[Any]) -> Sequence[Tensor]:
-        """Prepares ahead of the operator, which is left with just the C call, and gets a plan."""
-        # For 16-bit scores, the d_loss of a mean would change the dtype of d_scores.
-        if values[0].dtype is not torch.float32 or not all(map(is_plain, values[:4])):
-            return self._dispatch(values)
-        given = dict(zip(self.names, values, strict=True))
-        with _RENAMED:
-            shares = _prepare(given, TorchPlace(values[0].device))
-            results = super().run_unwatched(list(given.values()))
-        if shares is not None:
-            results[0].mul_(shares)
-        return results
-
-
-_ARGUMENTS = (
-    "Tensor scores, Tensor targets, Tensor lengths, Tensor target_lens, Tensor? d_loss, str kind, "
-    "int blank, bool label_loop, bool for_mean, bool gradient, int? max_scratch_bytes"
+with_pytorchs_names = renaming(
+    scores="log_probs", lengths="input_lengths", target_lens="target_lengths"
 )
-_BACKWARD = _Ctc("ctc_loss", f"ctc_loss_backward({_ARGUMENTS})", "loss d_scores")
-_CTC = _Ctc("ctc_loss", f"ctc_loss({_ARGUMENTS})", "loss d_scores", _BACKWARD)
-_SCORES, _KIND = _CTC.entry.inputs["scores"], _CTC.entry.inputs["kind"]
+_SCORES, _KIND = CTC_LOSS.entry.inputs["scores"], CTC_LOSS.entry.inputs["kind"]
 
 
 def _vector(name: str, value: Integers) -> Tensor:
@@ -119,6 +28,7 @@ def _vector(name: str, value: Integers) -> Tensor:
     return tensor if tensor.dim() == 1 else tensor.reshape(-1)
 
 
+@with_pytorchs_names
 def ctc_loss(
     log_probs: Tensor,
     targets: Integers,
@@ -150,7 +60,7 @@ def ctc_loss(
         label_loop: False leaves repeated labels unmerged.
         max_scratch_bytes: A memory budget, which is met by recomputing.
     """
-    option("reduction", reduction, REDUCTIONS)
+    choice("reduction", reduction, REDUCTIONS)
     batched = not isinstance(log_probs, Tensor) or log_probs.dim() != 2
     scores = log_probs if batched else log_probs.unsqueeze(1)
     scores = floats("log_probs", scores, _SCORES.rank, None, _SCORES.dtypes)
@@ -159,28 +69,28 @@ def ctc_loss(
         raise ValueError("targets must be (B, L), or concatenated into one dimension")
     if not batched and labels.dim() == 1:
         labels = labels.unsqueeze(0)
-    loss: Tensor = _CTC(
+    lengths = _vector("input_lengths", input_lengths)
+    counts = _vector("target_lengths", target_lengths)
+    loss: Tensor = CTC_LOSS(
         scores=scores,
         targets=labels,
-        lengths=_vector("input_lengths", input_lengths),
-        target_lens=_vector("target_lengths", target_lengths),
-        kind=scalar(_KIND, kind),
+        lengths=lengths,
+        target_lens=counts,
+        kind=option(_KIND, kind),
         blank=integer("blank", blank),
         label_loop=flag("label_loop", label_loop),
         for_mean=reduction == "mean",
         max_scratch_bytes=budget(max_scratch_bytes),
+        zero_infinity=flag("zero_infinity", zero_infinity),
+        summed=reduction != "none" or not batched,
     )["loss"]
-    if flag("zero_infinity", zero_infinity):
-        loss = zeroed_infinity(loss)
-    if reduction != "none":
-        return loss.sum()
-    return loss if batched else loss.squeeze(0)
+    return loss
 
 
+@with_pytorchs_names
 def _check_targets(targets: Tensor, counts: Tensor, labels: int, blank: int) -> None:
-    """What the kernels refuse. PyTorch would read outside the scores."""
-    with _RENAMED:
-        rows = padded_targets(targets, _tensors.int32("target_lens", counts))
+    """What the kernels refuse. PyTorch would read out of bounds."""
+    rows = padded_targets(targets, counts)
     for b, (row, count) in enumerate(zip(rows.tolist(), counts.int().tolist(), strict=False)):
         for index, label in enumerate(row[:count]):
             if label == blank or not 0 <= label < labels:
@@ -205,9 +115,9 @@ class CTCLoss(nn.CTCLoss):
     ) -> None:
         super().__init__()
         self.blank = integer("blank", blank)
-        self.reduction = option("reduction", reduction, REDUCTIONS)
+        self.reduction = choice("reduction", reduction, REDUCTIONS)
         self.zero_infinity = flag("zero_infinity", zero_infinity)
-        self.kind = scalar(_KIND, kind)
+        self.kind = option(_KIND, kind)
 
     def forward(
         self,
@@ -241,11 +151,15 @@ class CTCLoss(nn.CTCLoss):
         lengths = _vector("input_lengths", input_lengths)
         counts = _vector("target_lengths", target_lengths)
         blank = self.blank + scores.shape[2] if self.blank < 0 else self.blank
-        if not (is_traced() or in_transform() or scores.is_meta):
+        if (
+            not (is_traced() or scores.is_meta)
+            and is_plain(labels.cpu())
+            and is_plain(counts.cpu())
+        ):
             _check_targets(labels.cpu(), counts.cpu(), scores.shape[2], blank)
         labels, counts = labels.to(scores.device, torch.int64), counts.long()
         loss = ctc_losses(scores, labels, lengths, counts, self.kind, blank)
-        loss = zeroed_infinity(loss) if self.zero_infinity else loss
+        loss = TORCH.zeroed_infinity(loss) if self.zero_infinity else loss
         if self.reduction == "mean":
             return (loss / counts.to(loss).clamp(min=1)).mean()
         return loss.sum() if self.reduction == "sum" or log_probs.dim() == 2 else loss

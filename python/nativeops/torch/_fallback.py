@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.autograd import forward_ad
+
+from nativeops.torch._watchers import in_forward_mode, is_onnx_export, is_traced
 
 _SERVED_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -13,9 +14,7 @@ def needs_pytorch(module: nn.Module, given: Tensor) -> bool:
     """Whether the kernels cannot serve a call of the module on this input."""
     if given.dtype not in _SERVED_DTYPES:  # a mismatch is left to the kernels' error
         return all(each.dtype == given.dtype for each in module.parameters())
-    return (
-        not is_served(given) or forward_ad._current_level >= 0 or (is_traced() and is_onnx_export())
-    )
+    return not is_served(given) or in_forward_mode() or (is_traced() and is_onnx_export())
 
 
 def is_served(tensor: Tensor) -> bool:
@@ -24,26 +23,9 @@ def is_served(tensor: Tensor) -> bool:
     return on_device and tensor.dtype in _SERVED_DTYPES
 
 
-def is_traced() -> bool:
-    """Whether the call is being compiled, exported or traced by TorchScript."""
-    return torch.compiler.is_compiling() or torch._C._get_tracing_state() is not None
-
-
-def is_onnx_export() -> bool:
-    """Whether either of the exporters is at work."""
-    return torch.onnx.is_in_onnx_export()
-
-
-# The compiler, which the exporter may use, takes PyTorch's function for False. This makes it call
-# ours, as torch.compiler.assume_constant_result would at the price of importing the compiler.
-is_onnx_export._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
 def has_hooks(module: nn.Module) -> bool:
-    """Whether a hook runs before or after the module's forward."""
-    everywhere = nn.modules.module
-    own = module._forward_pre_hooks or module._forward_hooks
-    return bool(own or everywhere._global_forward_pre_hooks or everywhere._global_forward_hooks)
+    """Whether the module has a hook that runs before or after its forward."""
+    return bool(module._forward_pre_hooks or module._forward_hooks)
 
 
 def as_fx_leaf(module: nn.Module, cls: type[nn.Module], given: fx.Proxy, *others: Any) -> Any:

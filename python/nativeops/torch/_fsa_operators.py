@@ -9,37 +9,30 @@ import weakref
 
 import torch
 
-from nativeops._core.calls import Prepared, call
-from nativeops._ops.fsa import FIELDS, Fsa, by_token, checked_fsa, prepare_scaled
+from nativeops._core.calls import Values
+from nativeops._graphs.fsa import Fsa, by_token, checked_fsa
+from nativeops._graphs.prepare import FIELDS, prepare_scaled
 from nativeops.torch._loss import Loss
-from nativeops.torch._operator import Operator, Values
+from nativeops.torch._operator import Operator
 from nativeops.torch._place import TorchPlace
-
-# A captured CUDA graph reads these buffers at each replay, and nothing tells when it has gone.
-_captured: dict[int, Prepared] = {}
-
+from nativeops.torch._watchers import is_exporting, run_while_compiling
 
 _ARRAYS = [f"fsa_{name}" for name in FIELDS]
+# A captured CUDA graph reads these buffers at each replay, and nothing tells when it has gone.
+_captured: dict[int, torch.Tensor] = {}
 
 
 def fsa_arguments(fsa: Fsa) -> Values:
     """An operator's arguments for automata."""
     # Arrays of new sizes would make torch.compile start again, and its graphs stay in this process.
-    if torch.compiler.is_dynamo_compiling() and not _is_exporting():
+    if torch.compiler.is_dynamo_compiling() and not is_exporting():
         return {"fsa": torch.from_numpy(checked_fsa(fsa)._token)}
     return dict(zip(["fsa", *_ARRAYS], _as_tensors(checked_fsa(fsa))))  # noqa: B905
 
 
+@run_while_compiling  # a strict export that traced this would store zeros for the arrays
 def _as_tensors(fsa: Fsa) -> tuple[torch.Tensor, ...]:
     return tuple(map(torch.from_numpy, (fsa._token, *fsa._writable)))
-
-
-# A strict export that traced this would store zeros for the arrays.
-_as_tensors._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-def _is_exporting() -> bool:
-    return hasattr(torch.compiler, "is_exporting") and torch.compiler.is_exporting()
 
 
 def _fsa_of(given: Values) -> Fsa:
@@ -57,15 +50,15 @@ def _fsa_of(given: Values) -> Fsa:
 
 
 class _OnAutomata(Operator):
-    def compute(self, given: Values, place: TorchPlace, outputs: Values) -> None:
-        fsa = _fsa_of(given)
-        prepared = fsa._prepared_for(place)
-        if prepared.buffer.is_cuda and torch.cuda.is_current_stream_capturing():
-            _captured[id(prepared)] = prepared
-        elif prepared.buffer.is_cuda:  # it may be freed on another stream than this one
-            prepared.buffer.record_stream(torch.cuda.current_stream(place.torch_device))
+    def compute(self, given: Values, place: TorchPlace) -> Values:
+        given |= _fsa_of(given)._prepared_for(place)
+        buffer = given["fsa.buffer"]
+        if buffer.is_cuda and torch.cuda.is_current_stream_capturing():
+            _captured[buffer.data_ptr()] = buffer
+        elif buffer.is_cuda:  # it may be freed on another stream than this one
+            buffer.record_stream(torch.cuda.current_stream(place.device))
         place.check_lengths("lengths", given["lengths"], len(given["scores"]))
-        call(self.entry, place, given, outputs, prepared)
+        return super().compute(given, place)
 
 
 class _FullSum(_OnAutomata, Loss):
@@ -73,9 +66,8 @@ class _FullSum(_OnAutomata, Loss):
 
 
 class _BaumWelch(Operator):
-    def compute(self, given: Values, place: TorchPlace, outputs: Values) -> None:
-        arrays = (given[name] for name in ("edges", "weights", "start_end_states", "tdp_scale"))
-        call(self.entry, place, given | {"weights": None}, outputs, prepare_scaled(place, *arrays))
+    def compute(self, given: Values, place: TorchPlace) -> Values:
+        return super().compute(given | prepare_scaled(place, given), place)
 
 
 _SEARCH = (

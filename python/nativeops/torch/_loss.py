@@ -1,4 +1,4 @@
-"""The derivative of a loss, whose forward call computes the gradient for a d_loss of ones."""
+"""What the losses' operators share. Forward computes the gradient for a d_loss of ones."""
 
 import math
 from typing import Any
@@ -6,11 +6,42 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nativeops._core.calls import execute, is_recording
-from nativeops._core.context import is_checked
+from nativeops._core.calls import Values, is_recording, run_unobserved
 from nativeops._core.descriptions import ENTRIES
-from nativeops.torch._operator import Operator, Values, in_transform, kept
-from nativeops.torch._place import TorchPlace
+from nativeops._core.settings import is_checked
+from nativeops.torch._operator import Operator, kept
+from nativeops.torch._place import TorchPlace, place_of
+from nativeops.torch._watchers import is_plain, is_transformed, is_watched
+
+
+class Reducing(Operator):
+    """Takes the flags `zero_infinity` and `summed`, with which the loss is the batch's sum."""
+
+    def allocate(self, given: Values, place: TorchPlace) -> Values:
+        outputs = super().allocate(given, place)
+        return outputs | {"loss": outputs["loss"].new_empty(())} if given["summed"] else outputs
+
+    def shares(self, given: Values, place: TorchPlace) -> Tensor | None:
+        """Each sequence's factor in a mean.
+
+        The mean is then a sum, whose backward passes a one, so that the gradient needs no scaling.
+        """
+        return None
+
+    def compute(self, given: Values, place: TorchPlace) -> Values:
+        shares, d_loss = self.shares(given, place), given["d_loss"]
+        if shares is not None:
+            given["d_loss"] = shares if d_loss is None else shares * d_loss
+        elif given["summed"] and d_loss is not None:
+            given["d_loss"] = d_loss.expand(self.entry.extents(given)["B"])
+        outputs = super().compute(given, place)
+        if shares is not None:
+            outputs["loss"] *= shares
+        if given["zero_infinity"]:
+            outputs["loss"].masked_fill_(outputs["loss"] == math.inf, 0)
+        if given["summed"]:
+            outputs["loss"] = outputs["loss"].sum()
+        return outputs
 
 
 class Loss(Operator):
@@ -20,7 +51,7 @@ class Loss(Operator):
         scores, weights = given["scores"], given.get("weights")
         # Edge counts are summed over sequences, each times its d_loss, so they wait for backward.
         given["gradient"] = weights is None or not weights.requires_grad
-        if in_transform():  # its backward is itself tracked, so it has to call the operator
+        if is_transformed():  # its backward is itself tracked, so it has to call the operator
             given["gradient"] = False
         # A rounded gradient serves only a d_loss of ones, which a GPU or a tracer cannot tell.
         if self.rounds_gradient(given) and not (is_direct and scores.is_cpu):
@@ -28,9 +59,11 @@ class Loss(Operator):
 
     def keep(self, ctx: Any, given: Values, outputs: Values) -> None:
         ctx.token = given.get("fsa")  # keeps the Fsa alive, as a saved-tensor hook's copy does not
-        ctx.mark_non_differentiable(*[each for name, each in outputs.items() if name != "loss"])
         # As a saved tensor, autograd would have to copy it.
         ctx.held = [outputs["d_scores"]] if given["gradient"] else []
+        if ctx.is_direct:  # the caller has no use for it
+            outputs.pop("d_scores", None)
+        ctx.mark_non_differentiable(*[each for name, each in outputs.items() if name != "loss"])
         super().keep(ctx, given, outputs)
 
     def differentiate(self, ctx: Any, gradients: Values, needed: list[str]) -> Values:
@@ -51,20 +84,9 @@ def zero_gradients(ctx: Any, needed: list[str]) -> Values:
     }
 
 
-def zeroed_infinity(loss: Tensor) -> Tensor:
-    """The losses, with 0 for the sequences that have no path."""
-    return loss.masked_fill(loss == math.inf, 0)
-
-
-def _stands_for_many(d_loss: Tensor) -> bool:
-    """Whether d_loss is batched, or a tracer is watching whose graph has to serve every value."""
-    return bool(
-        type(d_loss) is not Tensor
-        or not torch._C._has_storage(d_loss)
-        or torch._C._len_torch_dispatch_stack()
-        or torch._ops._len_torch_dispatch_stack_pre_dispatch()
-        or torch._C._get_tracing_state() is not None
-    )
+def must_recompute() -> bool:
+    """Whether backward has to call C: under create_graph, in the checked mode, or to record it."""
+    return torch.is_grad_enabled() or is_checked() or is_recording()
 
 
 def _take(ctx: Any, d_loss: Tensor) -> Tensor | None:
@@ -73,26 +95,27 @@ def _take(ctx: Any, d_loss: Tensor) -> Tensor | None:
     The tensor is handed over, not shared: it is scaled in place, becomes a .grad as it is, and may
     be added to. That is why a second backward, with retain_graph, finds nothing here.
     """
-    if not ctx.held or torch.is_grad_enabled():
+    if not ctx.held or must_recompute():
         return None
     is_rounded = ctx.held[0].dtype is not torch.float32
     is_batch_major = ctx.held[0].dim() == 4  # a transducer's
-    if _stands_for_many(d_loss):
-        factor = d_loss[:, None, None, None] if is_batch_major else d_loss[:, None]
+    # A batched d_loss has no one value, and a traced graph has to serve every value.
+    if not (ctx.is_direct and is_plain(d_loss)) or is_watched():
+        factor = d_loss[..., None, None, None] if is_batch_major else d_loss[..., None]
         return None if is_rounded else scaled(ctx.held[0], factor)
     d_scores: Tensor = ctx.held.pop()
-    if is_checked() or is_recording():  # they are to see d_loss, and the call of backward
-        return None
-    if d_scores.is_cpu and set(d_loss.tolist()) <= {1}:  # on a GPU, the kernel finds that out
-        return d_scores
+    if d_scores.is_cpu:  # on a GPU, the kernel finds out whether they are ones
+        factors: Any = d_loss.tolist()
+        if factors == 1 or factors == [1] * d_loss.numel():
+            return d_scores
     if is_rounded:
         return None
     rows = d_scores.flatten(1, 2).transpose(0, 1) if is_batch_major else d_scores
-    tensors = {"unscaled": rows, "d_loss": d_loss, "d_scores": rows}
-    execute(ENTRIES["scale_gradient"], TorchPlace(d_scores.device), tensors, {})
+    values = {"unscaled": rows, "d_loss": d_loss.expand(rows.shape[1])}
+    run_unobserved(ENTRIES["scale_gradient"], place_of(rows), values, {"d_scores": rows})
     return d_scores
 
 
 def scaled(gradient: Tensor, factor: Tensor) -> Tensor:
     """scale_gradient in PyTorch's own operations: zero times NaN or infinity is zero."""
-    return (gradient * factor).masked_fill((gradient == 0) | (factor == 0), 0)
+    return torch.where((gradient == 0) | (factor == 0), 0, gradient * factor)

@@ -14,26 +14,24 @@ import torch
 from torch import Tensor
 
 from nativeops._core import calls
-from nativeops._core.descriptions import ENTRIES
-from nativeops._ops.packed import PRECISIONS, WEIGHTS, pack
-from nativeops.torch._operator import Operator, Values, kept
-from nativeops.torch._place import TorchPlace, advise_huge_pages
+from nativeops._core.calls import Values
+from nativeops._core.descriptions import Entry
+from nativeops._core.packing import pack
+from nativeops._front.lstm import BACKWARD, FORWARD, PRECISIONS, WEIGHTS
+from nativeops.torch._operator import Operator, kept
+from nativeops.torch._place import TorchPlace, laid_out_like
 
-FORWARD, _BACKWARD = ENTRIES["lstm_forward"], ENTRIES["lstm_backward"]
 _ALIGNMENT = 64
-# The kernels leave the rows of padded frames in `saved` unwritten. Clearing a buffer this small
-# costs next to nothing, and lets tools that compare two runs' outputs, such as opcheck, work.
-_CLEARED_BYTES = 256 << 10
 
 
 def _shaped_like(output: str) -> set[str]:
-    arguments = FORWARD.inputs | FORWARD.outputs | _BACKWARD.inputs | _BACKWARD.outputs
+    arguments = FORWARD.inputs | FORWARD.outputs | BACKWARD.inputs | BACKWARD.outputs
     return {name for name, each in arguments.items() if each.shape == arguments[output].shape}
 
 
 _STACKED = _shaped_like("y_final") | _shaped_like("c_final") | {"saved"}
 _SIDE_BY_SIDE = _shaped_like("y")
-_PER_DIRECTION = (*WEIGHTS, "packed", *(f"d_{name}" for name in WEIGHTS))
+_PER_DIRECTION = {n: f"{n}_reverse" for n in (*WEIGHTS, "packed", *(f"d_{w}" for w in WEIGHTS))}
 
 
 def no_gradient(precision: str) -> RuntimeError:
@@ -44,43 +42,65 @@ def no_gradient(precision: str) -> RuntimeError:
     )
 
 
-def _count(given: Values) -> int:
-    return 1 if given["w_reverse"] is None else 2
+def saved_bytes(frames: Any, batch: Any, cells: Any, variant: str, start: int, step: int) -> Any:
+    """The size of `saved` in training. C's own query cannot take symbolic extents."""
+    visited = torch.sym_max((frames - max(start, 0) - 1) // abs(step) + 1, 0)
+    floats = 5 * visited
+    if variant != "lstm2":  # these keep the cell state once in each block of frames
+        block = 64 if batch < 16 else 32 if batch < 64 else 16
+        floats = (visited + block - 1) // block + (4 * visited if variant == "generic" else 0)
+    return 64 + 4 * batch * cells * floats
 
 
-def _input_name(given: Values) -> str:
-    return "z" if given["w_in"] is None else "x"
+def _new_outputs(x: Tensor, count: int, cells: int, outputs: int) -> Values:
+    frames, batch, _ = x.shape
+    return {
+        "y": x.new_empty(frames, batch, count * outputs),
+        "y_final": x.new_empty(count, batch, outputs),
+        "c_final": x.new_empty(count, batch, cells),
+    }
 
 
-def _share(values: Values, direction: int, count: int) -> Values:
-    """One direction's share of values that are all present."""
-    share = dict(values)
-    for name in _STACKED & values.keys():
-        share[name] = values[name][direction]
-    if count > 1:
-        for name in _SIDE_BY_SIDE & values.keys():
-            share[name] = values[name].tensor_split(count, -1)[direction]
-        for name in [name for name in values if name.endswith("_reverse")]:
-            del share[name]
-        for name in _PER_DIRECTION if direction else ():
-            share.pop(name, None)
-            if (own := values.get(name + "_reverse")) is not None:
-                share[name] = own
-    return share
+def _by_direction(values: Values, count: int) -> list[Values]:
+    """Each direction's share of the values that are present."""
+    present = {name: value for name, value in values.items() if value is not None}
+    shares = [present.copy() for _ in range(count)]
+    for name in (_STACKED | _SIDE_BY_SIDE) & present.keys():
+        parts = values[name].unbind() if name in _STACKED else values[name].tensor_split(count, -1)
+        for share, part in zip(shares, parts, strict=True):
+            share[name] = part
+    for share in shares[1:]:
+        for name, own in _PER_DIRECTION.items():
+            if own in present:
+                share[name] = present[own]
+            elif name in present:
+                del share[name]
+    return shares
 
 
-def _directions(given: Values, place: TorchPlace, outputs: Values) -> list[tuple[Values, Values]]:
-    """Each direction's inputs and outputs, under C's names."""
-    values = {name: value for name, value in given.items() if value is not None}
-    if given["input"].dim() > 1:
-        values[_input_name(given)] = given["input"]
-    if _count(given) == 1:
-        return [(_share(values, 0, 1), _share(outputs, 0, 1))]
-    for name in values.keys() & {"z", "x", "mask", "lengths"}:  # converted once for both
-        values[name] = place.convert(FORWARD.inputs[name], values[name])
-    both = [(_share(values, direction, 2), _share(outputs, direction, 2)) for direction in (0, 1)]
-    both[1][0]["step"] *= -1
-    return both
+def _directions(
+    values: Values, outputs: Values, count: int, place: TorchPlace
+) -> list[tuple[Values, Values]]:
+    """Each direction's values and outputs."""
+    if count == 1 and not calls.is_recording():
+        return [(values, outputs)]  # the extension skips their first axis, of extent 1
+    shares = _by_direction(values, count)
+    for share in shares[1:]:
+        share["step"] *= -1
+    for name in ("z", "x", "mask", "lengths") if place.gpu >= 0 else ():  # uploaded once for both
+        if name in shares[0]:
+            fitted = place.fitted(FORWARD.inputs[name], values[name])
+            shares = [share | {name: fitted} for share in shares]
+    return list(zip(shares, _by_direction(outputs, count), strict=True))
+
+
+def _run(entry: Entry, place: TorchPlace, directions: list[tuple[Values, Values]]) -> None:
+    """Two directions go into one call, so that on a GPU they share their launches."""
+    if len(directions) > 1 and not calls.is_recording():
+        calls.run_unobserved(entry, place, *directions[0], *directions[1])
+    else:
+        for values, outputs in directions:
+            calls.run(entry, place, values, outputs)
 
 
 def _in_todays_format(values: Values, place: TorchPlace, precision: str) -> Tensor:
@@ -95,39 +115,36 @@ def _in_todays_format(values: Values, place: TorchPlace, precision: str) -> Tens
 
 
 class _Forward(Operator):
-    reads_the_host, has_plans = False, True
+    reads_the_host = False
 
     def allocate(self, given: Values, place: TorchPlace) -> Values:
-        count, outputs = _count(given), {}
-        extents = FORWARD.extents({_input_name(given): given["input"], "w": given["w"]})
-        size = 0
+        x, (outputs, gates) = given["input"], given["w"].shape
+        count, size = 1 if given["w_reverse"] is None else 2, 0
         if given["training"]:
-            variant = FORWARD.inputs["variant"].choices[given["variant"]]
-            size = FORWARD.saved_bytes(given | extents | {"variant": variant}, torch.sym_max)
-        for name, argument in FORWARD.outputs.items():
-            shape = argument.shape_from(extents) or [
-                (size + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
-            ]
-            shape = [count, *shape] if name in _STACKED else [*shape[:-1], count * shape[-1]]
-            outputs[name] = place.empty(argument, shape, None)
-        return outputs
+            options = given["variant"], given["start"], given["step"]
+            size = saved_bytes(x.shape[0], x.shape[1], gates // 4, *options)
+            size = (size + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
+        saved = x.new_empty(count, size, dtype=torch.uint8)
+        return _new_outputs(x, count, gates // 4, outputs) | {"saved": saved}
 
-    def compute(self, given: Values, place: TorchPlace, outputs: Values) -> None:
+    def compute(self, given: Values, place: TorchPlace) -> Values:
+        results = self.allocate(given, place)
+        outputs = results.copy()
         if not given["training"]:
-            outputs = {name: each for name, each in outputs.items() if name != "saved"}
-        elif outputs["saved"].numel() <= _CLEARED_BYTES:
-            outputs["saved"].zero_()
-        place.check_lengths("lengths", given["lengths"], len(given["input"]))
-        directions, precision = [], "float32"
+            del outputs["saved"]
+        place.check_lengths("lengths", given["lengths"], given["input"].shape[0])
+        given["z" if given["w_in"] is None else "x"] = given["input"]
+        precision = "float32"
         if given["variant"] in PRECISIONS:
             precision, given["variant"] = given["variant"], "lstm2"
-        for values, results in _directions(given, place, outputs):
-            sources = None
-            if "packed" in values:
+        directions = _directions(given, outputs, results["saved"].shape[0], place)
+        for values, _ in directions:
+            if values.get("packed") is not None:
                 values["packed"] = _in_todays_format(values, place, precision)
-                sources = {n: values.pop(n, None) for n in WEIGHTS} | {"precision": precision}
-            directions.append(calls.Direction(values, results, sources))
-        calls.call_directions(FORWARD, place, directions)
+                values["sources"] = {n: values.pop(n, None) for n in WEIGHTS}
+                values["sources"]["precision"] = precision
+        _run(FORWARD, place, directions)
+        return results
 
     def request(self, given: Values, is_direct: bool) -> None:
         given["training"] = given["variant"] not in PRECISIONS
@@ -136,14 +153,18 @@ class _Forward(Operator):
         # Backward does not read z, so it is kept only while recording. It is not among the saved
         # tensors, since checkpointing needs the same ones whenever it runs forward.
         ctx.z = None
-        if given["w_in"] is None:
+        if given["training"] and given["w_in"] is None:
             ctx.z = given["input"].detach() if calls.is_recording() else None
             given["input"] = given["input"].new_empty(0)
-        read = {name: output for name, output in outputs.items() if name in _BACKWARD.inputs}
-        super().keep(ctx, given | read | {"packed": None, "packed_reverse": None}, outputs)
+        given |= {"y": outputs["y"], "saved": outputs["saved"]}
+        super().keep(ctx, given | {"packed": None, "packed_reverse": None}, outputs)
 
     def differentiate(self, ctx: Any, gradients: Values, needed: list[str]) -> Values:
-        given = kept(ctx) | gradients | {"wanted": sum(1 << self.names.index(n) for n in needed)}
+        given = kept(ctx)
+        if not given["training"] and given["variant"] not in PRECISIONS:  # as in a stored graph
+            given["training"] = True
+            given["saved"] = self(**given)["saved"]
+        given |= gradients | {"wanted": sum(1 << self.names.index(name) for name in needed)}
         assert self.gradient
         return self.gradient(**given if ctx.z is None else given | {"input": ctx.z})
 
@@ -151,36 +172,36 @@ class _Forward(Operator):
 class _Backward(Operator):
     """Bit k of `wanted` asks for the gradient of argument k."""
 
-    reads_the_host, has_plans = False, True
+    reads_the_host = False
 
     def allocate(self, given: Values, place: TorchPlace) -> Values:
         outputs = {}
         for index, name in enumerate(self.outputs):
             like = given[self.names[index]]
             if like is not None and given["wanted"] >> index & 1:
-                if name == "d_input" and given["w_in"] is None:  # z is absent
-                    inputs = {"y": given["y"], "w": given["w"]}
-                    outputs[name] = calls.outputs_for(_BACKWARD, place, ["d_z"], inputs)["d_z"]
+                if name == "d_input" and given["w_in"] is None:  # z may be absent
+                    outputs[name] = like.new_empty(*given["y"].shape[:2], given["w"].shape[1])
                 else:
-                    outputs[name] = place.gradient_for(like, like.shape, like.dtype)
+                    outputs[name] = laid_out_like(like, like.shape, like.dtype)
         return outputs
 
-    def compute(self, given: Values, place: TorchPlace, outputs: Values) -> None:
+    def compute(self, given: Values, place: TorchPlace) -> Values:
         if given["variant"] in PRECISIONS:
             raise no_gradient(given["variant"])
-        directions: list[calls.Direction] = []
-        name = f"d_{_input_name(given)}"
-        for values, results in _directions(given, place, outputs):
-            if "d_input" in results:
-                d_input = results.pop("d_input")
-                results[name] = torch.empty_like(d_input) if directions else d_input
-                advise_huge_pages(results[name])
-            complete = "z" in values or "x" in values
-            sources = {key: values.get(key) for key in ("z", "c0")} if complete else None
-            directions.append(calls.Direction(values, results, sources))
-        calls.call_directions(_BACKWARD, place, directions)
-        if len(directions) > 1 and "d_input" in outputs:
-            outputs["d_input"] += directions[1].outputs[name]
+        results, name = self.allocate(given, place), "z" if given["w_in"] is None else "x"
+        given[name] = given["input"] if given["input"].dim() > 1 else None
+        outputs = results.copy()
+        d_input = outputs.pop("d_input", None)
+        directions = _directions(given, outputs, given["saved"].shape[0], place)
+        for index, (values, own) in enumerate(directions):
+            if d_input is not None:
+                own[f"d_{name}"] = torch.empty_like(d_input) if index else d_input
+            if given[name] is not None:
+                values["sources"] = {key: values.get(key) for key in ("z", "c0")}
+        _run(BACKWARD, place, directions)
+        if len(directions) > 1 and d_input is not None:
+            d_input += directions[1][1][f"d_{name}"]
+        return results
 
 
 def _define(name: str, differentiable: str) -> Operator:
@@ -211,20 +232,14 @@ class _Packed(Operator):
     """A layer of a quantised module, which has no plain weights. `outputs` is P."""
 
     def allocate(self, given: Values, place: TorchPlace) -> Values:
-        x, count = given["input"], 1 if given["packed_reverse"] is None else 2
-        return {
-            "y": x.new_empty(x.shape[0], x.shape[1], count * given["outputs"]),
-            "y_final": x.new_empty(count, x.shape[1], given["outputs"]),
-            "c_final": x.new_empty(count, x.shape[1], given["cells"]),
-        }
+        count = 1 if given["packed_reverse"] is None else 2
+        return _new_outputs(given["input"], count, given["cells"], given["outputs"])
 
-    def compute(self, given: Values, place: TorchPlace, outputs: Values) -> None:
-        values = {name: value for name, value in given.items() if value is not None}
-        values |= {"x": given["input"], "gate_order": "ifgo"}
-        count = len(outputs["y_final"])
-        for direction in range(count):
-            share = _share(values, direction, count) | {"step": -1 if direction else 1}
-            calls.call(FORWARD, place, share, _share(outputs, direction, count))
+    def compute(self, given: Values, place: TorchPlace) -> Values:
+        outputs = self.allocate(given, place)
+        given |= {"x": given["input"], "gate_order": "ifgo", "step": 1}
+        _run(FORWARD, place, _directions(given, outputs, len(outputs["y_final"]), place))
+        return outputs
 
     def differentiate(self, ctx: Any, gradients: Values, needed: list[str]) -> Values:
         given, incoming = kept(ctx), [each for each in gradients.values() if each is not None]
@@ -238,7 +253,11 @@ class _NoGradient(Operator):
     def allocate(self, given: Values, place: TorchPlace) -> Values:
         return {"d": torch.empty_like(given["like"]), "unused": given["like"].new_empty(0)}
 
-    def compute(self, given: Values, place: TorchPlace, outputs: Values) -> None:
+    def compute(
+        self,
+        given: Values,
+        place: TorchPlace,
+    ) -> Values:
         raise no_gradient("quantised")
 
 

@@ -2,23 +2,24 @@
 
 import numbers
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, fx, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from nativeops._core.convert import flag
-from nativeops.torch._compiler import allow_in_compiler
+from nativeops._core.convert import flag, integer, option
+from nativeops._front.lstm import FORWARD
 from nativeops.torch._composed import ragged_lstm
-from nativeops.torch._fallback import as_fx_leaf, is_onnx_export, needs_pytorch
-from nativeops.torch._lstm import LstmOutputs, in_dtype_of, run_layer
-from nativeops.torch._lstm_operator import FORWARD
+from nativeops.torch._fallback import as_fx_leaf, needs_pytorch
+from nativeops.torch._inference import State
+from nativeops.torch._layer import LstmOutputs, in_dtype_of, run_layer
 from nativeops.torch._module_weights import PackableLSTM
-from nativeops.torch._tensors import Integers, as_tensor, floats, integer, scalar
+from nativeops.torch._private import allow_recurrent_module
+from nativeops.torch._tensors import Integers, as_tensor, floats
+from nativeops.torch._watchers import is_onnx_export
 
 Sequences = TypeVar("Sequences", Tensor, PackedSequence)
-State = tuple[Tensor, Tensor]
 
 PYTORCHS_WAY = {"gate_order": "ifgo", "start": 0, "step": 1}
 
@@ -61,11 +62,14 @@ def pair(hx: State) -> State:
 
 def checked_state(hx: State, shapes: Sequence[tuple[int, ...]], like: Tensor) -> State:
     """h and c in float32, each of its shape."""
-    for index, state in enumerate(pair(hx)):
-        if state.shape != (expected := shapes[index]):
-            raise ValueError(f"hx[{index}] has shape {tuple(state.shape)}, expected {expected}")
+    h, c = pair(hx)
+    if h.shape != shapes[0] or c.shape != shapes[1]:
+        index = int(h.shape == shapes[0])
+        raise ValueError(
+            f"hx[{index}] has shape {tuple(hx[index].shape)}, expected {shapes[index]}"
+        )
     rank = len(shapes[0])
-    return floats("hx[0]", hx[0], rank, like), floats("hx[1]", hx[1], rank, like)
+    return floats("hx[0]", h, rank, like), floats("hx[1]", c, rank, like)
 
 
 class LSTM(PackableLSTM):
@@ -101,7 +105,7 @@ class LSTM(PackableLSTM):
     ) -> None:
         if dtype is not None and not (dtype.is_floating_point or dtype.is_complex):
             raise TypeError(f"dtype is {dtype}, but must be a floating-point type")
-        self.variant = scalar(FORWARD.inputs["variant"], variant)
+        self.variant = option(FORWARD.inputs["variant"], variant)
         self.rec_weight_dropout = _probability("rec_weight_dropout", rec_weight_dropout)
         super().__init__(
             positive("input_size", input_size),
@@ -129,28 +133,34 @@ class LSTM(PackableLSTM):
         shapes = (*rows, self.proj_size or self.hidden_size), (*rows, self.hidden_size)
         return checked_state(hx, shapes, like)
 
-    def _layer(self, layer: int, **given: Any) -> LstmOutputs:
-        weights = self._weights(layer, given["input"])
-        return run_layer(weights, **given, variant=self.variant, **PYTORCHS_WAY)
+    def _layer(
+        self, layer: int, x: Tensor, y0: Tensor | None, c0: Tensor | None, lengths: Tensor | None
+    ) -> LstmOutputs:
+        weights = self._weights(layer, x)
+        return run_layer(weights, x, y0, c0, lengths=lengths, variant=self.variant, **PYTORCHS_WAY)
+
+    def _infer(self, x: Tensor, hx: State | None) -> tuple[Tensor, State] | None:
+        """The results, if a subclass has a shorter way to them."""
+        return None
 
     def _run(self, given: Tensor, hx: State | None, lengths: Tensor | None) -> tuple[Tensor, State]:
         """All layers, on time-major input and a checked state."""
         y = floats("input", given, 3)
         if y.shape[2] != self.input_size:
             raise ValueError(f"input has width {y.shape[2]}, but input_size is {self.input_size}")
-        y0 = c0 = None
+        count = self.num_layers
+        y0s: Sequence[Tensor | None] = [None] * count
+        c0s = y0s
+        if hx is not None:
+            y0s, c0s = (hx[:1], hx[1:]) if count == 1 else (hx[0].chunk(count), hx[1].chunk(count))
         y_finals, c_finals = [], []
-        for layer in range(self.num_layers):
-            if hx is not None:
-                y0, c0 = (
-                    hx if self.num_layers == 1 else (s.chunk(self.num_layers)[layer] for s in hx)
-                )
+        for layer in range(count):
             if layer and self.training and self.dropout > 0:
                 y = nn.functional.dropout(y, self.dropout)
-            y, y_final, c_final = self._layer(layer, input=y, y0=y0, c0=c0, lengths=lengths)
+            y, y_final, c_final = self._layer(layer, y, y0s[layer], c0s[layer], lengths)
             y_finals.append(y_final)
             c_finals.append(c_final)
-        if self.num_layers > 1:
+        if count > 1:
             y_final, c_final = torch.cat(y_finals), torch.cat(c_finals)
         y, y_final, c_final = in_dtype_of(given, (y, y_final, c_final))
         return y, (y_final, c_final)
@@ -192,6 +202,8 @@ class LSTM(PackableLSTM):
         PackedSequence: the padding is never read, the output is 0 there, and each sequence's
         reverse direction starts at its own end.
         """
+        if lengths is None and type(input) is Tensor and (results := self._infer(input, hx)):
+            return results
         if not isinstance(input, (Tensor, PackedSequence)):
             if isinstance(input, fx.Proxy):
                 return as_fx_leaf(self, LSTM, input, hx, lengths)
@@ -226,4 +238,4 @@ class LSTM(PackableLSTM):
         return (y.transpose(0, 1) if self.batch_first else y), state
 
 
-allow_in_compiler(LSTM)
+allow_recurrent_module(LSTM)

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.module_tracker import ModuleTracker
 
 from nativeops.torch._fallback import has_hooks, is_served, needs_pytorch
-from nativeops.torch._lstm import Weights, packed_copy
+from nativeops.torch._layer import Weights, packed_copy
 from nativeops.torch._tensors import floats
 
 
@@ -51,7 +52,9 @@ class PackableLSTM(nn.LSTM):
         pass
 
     __setattr__ = nn.Module.__setattr__  # type: ignore[assignment]
-    _replicate_for_data_parallel = nn.Module._replicate_for_data_parallel
+
+    def _replicate_for_data_parallel(self) -> Any:
+        return nn.Module._replicate_for_data_parallel(self)
 
     def flatten_parameters(self) -> None:
         """As PyTorch's, where calls go its way. Our kernels read the parameters where they are."""
@@ -144,7 +147,7 @@ class PackableLSTM(nn.LSTM):
     def _check_recomputation(self) -> None:
         """Checkpointing runs forward again, which outside the block would draw another mask."""
         packed = self._masks is not None
-        if torch._C._current_graph_task_id() == -1:
+        if not ModuleTracker().is_bw:
             self._dropped_packed = packed
         elif self._dropped_packed and not packed:
             raise RuntimeError(

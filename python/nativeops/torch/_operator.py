@@ -1,40 +1,42 @@
-"""Registers an entry point as an operator of torch.library.
+"""Registers an entry point as an operator of torch.library, and chooses each call's route.
 
-custom_op and register_autograd would do much of this. But the first imports the compiler at its
-first call, and the second walks the schema at every call, in time quadratic in its arguments: for
-an LSTM, longer than a frame takes.
+All three routes share the same `compute`, `keep` and `differentiate`:
+
+- Where nobody is watching, an autograd.Function calls C directly. A trip through the dispatcher
+  would take as long as a small call's arithmetic.
+- torch.func and forward mode need a Function with `setup_context`, `vmap` and `jvp`.
+- Compilers, tracers, modes and tensor subclasses see the operator.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
-from operator import itemgetter
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd import forward_ad
-from torch.autograd.function import _SingleLevelFunction
 
 from nativeops._core import calls
+from nativeops._core.calls import Values
 from nativeops._core.descriptions import ENTRIES
-from nativeops._core.plans import planned
-from nativeops.torch._place import TorchPlace, advise_huge_pages
-from nativeops.torch._tensors import refuse_tangent
+from nativeops.torch._place import TorchPlace, place_of
+from nativeops.torch._private import is_profiling, with_compiler
+from nativeops.torch._watchers import (
+    in_forward_mode,
+    is_plain,
+    is_transformed,
+    is_watched,
+    may_be_stored,
+)
 
-Values: TypeAlias = dict[str, Any]
-
-_LIBRARY: Any = torch.library.Library("nativeops", "DEF")
-# Whether a transform of torch.func, such as grad or vmap, has yet to see the call.
-in_transform = torch._C._are_functorch_transforms_active
+_NO_FORWARD_MODE = "nativeops has no forward-mode formula"
+_by_name: dict[str, "Operator"] = {}
 
 
 class Operator:
     """torch.ops.nativeops.<name>, which passes its arguments to C under their own names.
 
-    The schema is written out because stored and cached graphs hold it: it must not follow the
-    entry point when that grows. The first argument is a tensor on the call's device. An output
-    that was not asked for is an empty tensor. The gradient of `x` is called `d_x`.
+    The schema is written out because stored graphs hold it: a new argument goes last, with a
+    default. The first argument is a tensor on the call's device. The gradient of `x` is `d_x`.
+    An output that was not asked for is an empty tensor in a graph, and may be None outside one.
 
     Args:
         entry: The entry point.
@@ -45,49 +47,60 @@ class Operator:
 
     # Then torch.compile keeps it out of CUDA graphs, whose replay would not read the host again.
     reads_the_host = True
-    # Whether `allocate` and `compute` together are a function that `planned` takes.
-    has_plans = False
 
     def __init__(
         self, entry: str, schema: str, outputs: str, gradient: "Operator | None" = None
     ) -> None:
         self.entry, self.outputs, self.gradient = ENTRIES[entry], outputs.split(), gradient
+        self._name, _, arguments = schema.removesuffix(")").partition("(")
+        declared = (each.partition("=")[0].split() for each in arguments.split(","))
+        types = {name: kind for kind, name in declared}
+        self.names = list(types)
+        self._tensors = [name for name in types if "Tensor" in types[name]]
+        self._learnable = [name for name in self._tensors if not name.startswith("fsa")]
+        self._defaults = {name: False if types[name] == "bool" else None for name in types}
+
         tags = [torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order]
         # A PyTorch without the tag captures no graph that has a tensor on the host.
         if self.reads_the_host and hasattr(torch.Tag, "cudagraph_unsafe"):
             tags.append(torch.Tag.cudagraph_unsafe)
-        self._name = name = _LIBRARY.define(
-            f"{schema} -> ({', '.join('Tensor' for _ in self.outputs)})", tags=tags
+        name, results = f"nativeops::{self._name}", ", ".join("Tensor" for _ in self.outputs)
+        torch.library.define(name, f"({arguments}) -> ({results})", tags=tags)
+        torch.library.impl(name, ("cpu", "cuda"), self._kernel)
+        torch.library.register_fake(name, self._fake_kernel)
+        torch.library.register_autograd(name, self._backward, setup_context=self._setup_context)
+        self._overload = getattr(torch.ops.nativeops, self._name).default
+        self._direct = self._function(forward=self._direct_forward, backward=self._direct_backward)
+        self._transformable = self._function(
+            forward=self._transformable_forward,
+            setup_context=self._setup_context,
+            backward=self._backward,
+            vmap=self._vmap,
+            jvp=self._jvp,
         )
-        self._overload = getattr(torch.ops.nativeops, name).default
-        arguments = self._overload._schema.arguments
-        self.names = [each.name for each in arguments]
-        self._defaults = [(a.name, False if str(a.type) == "bool" else None) for a in arguments]
-        self._others = [each.name for each in arguments if "Tensor" not in str(each.type)]
-        self._tensors_of = itemgetter(
-            *(k for k, n in enumerate(self.names) if n not in self._others)
-        )
-        self._others_of = itemgetter(*map(self.names.index, self._others))
-        self._function = self._new_function(torch.autograd.Function, self._dispatch)
-        self._function_unwatched = self._new_function(torch.autograd.Function, self.run_unwatched)
-        self._function_at_level = self._new_function(_SingleLevelFunction, self._dispatch_at_level)
-        _LIBRARY.impl(name, partial(self._kernel, True), "CPU")
-        _LIBRARY.impl(name, partial(self._kernel, True), "CUDA")
-        _LIBRARY.impl(name, partial(self._autograd_kernel, False), "Autograd")
-        torch.library.register_fake(self._overload, partial(self._kernel, False), lib=_LIBRARY)
+        _by_name[self._name] = self
 
-    def __call__(self, **given: Any) -> Values:
+    def __call__(self, **arguments: Any) -> Values:
         """The outputs by name. An argument that is not given is None, or False."""
-        values = [given.get(name, default) for name, default in self._defaults]
-        # A trip through the dispatcher costs as much as a small call's arithmetic.
-        if not is_unwatched(values):
-            is_direct = _autograd_comes_first(values)
-            results = self._autograd_kernel(True, *values) if is_direct else self._overload(*values)
-        elif is_tracked(values) and not torch.is_inference_mode_enabled():
-            results = self._function_unwatched.apply(*self._requesting(values, True))
+        given = {**self._defaults, **arguments}
+        tracked = []
+        if torch.is_grad_enabled():
+            tracked = [
+                n for n in self._learnable if given[n] is not None and given[n].requires_grad
+            ]
+        needs_function = is_transformed()
+        is_direct = not (needs_function or is_watched()) and self._are_plain(given)
+        if is_direct and not tracked:
+            return self._run(given)
+        if tracked and self.gradient and not may_be_stored():
+            self.request(given, is_direct)
+        if is_direct:
+            results = self._direct.apply(given, tracked, *[given[name] for name in tracked])
+        elif needs_function:
+            results = _apply_transformable(self._name, *[given[name] for name in self.names])
         else:
-            results = self.run_unwatched(values)
-        return dict(zip(self.outputs, results))  # noqa: B905 - not traced with `strict`
+            results = self._overload(*[given[name] for name in self.names])
+        return dict(zip(self.outputs, results))  # noqa: B905 - the compiler cannot trace `strict`
 
     # ---- What an operation may override ----------------------------------------------------------
 
@@ -101,135 +114,132 @@ class Operator:
         return given.get("d_loss") is not None
 
     def allocate(self, given: Values, place: TorchPlace) -> Values:
-        """The outputs that are wanted or that C requires. This is the shape function too."""
+        """The shape function: the outputs of `compute`, uninitialised."""
         names = self.wanted(given)
-        entry = self.entry.giving(names)
-        return calls.outputs_for(entry, place, {*names, *entry.required}, given)
+        return calls.outputs_for(self.entry.giving(names), place.empty, names, given)
 
-    def compute(self, given: Values, place: TorchPlace, outputs: Values) -> None:
-        """Fills the outputs."""
-        calls.call(self.entry, place, given, outputs)
-
-    def run_unwatched(self, values: Sequence[Any]) -> Sequence[Tensor]:
-        """The outputs of a call that need not be seen to pass through the dispatcher."""
-        if not self.has_plans:
-            return self._dispatch(values)
-        place, options = TorchPlace(values[0].device), (self._name, *self._others_of(values))
-        return planned(partial(self._dispatch, values), place, self._tensors_of(values), options)
+    def compute(self, given: Values, place: TorchPlace) -> Values:
+        """The outputs that are wanted. It may change `given`."""
+        outputs = dict.fromkeys(self.wanted(given))
+        return calls.run(self.entry.giving(outputs), place, given, outputs)
 
     def request(self, given: Values, is_direct: bool) -> None:
-        """Sets the flags by which forward prepares for backward.
-
-        It runs only where autograd tracks the call, which code in front of the operator cannot
-        know under vmap or in a traced graph. Through the dispatcher the flags must not depend on
-        who is tracing, since they shape the outputs; a direct call has gone past it.
-        """
+        """Sets the flags by which forward prepares for backward. Without them, that recomputes."""
 
     def keep(self, ctx: Any, given: Values, outputs: Values) -> None:
-        """Moves `given` into the context after forward, for `kept`."""
-        ctx.rest = {name: given.pop(name) for name in self._others}
-        ctx.names = list(given)
-        ctx.save_for_backward(*given.values())
+        """Saves `given` in the context after forward, for `kept`."""
+        ctx.names = [name for name, value in given.items() if isinstance(value, Tensor)]
+        ctx.save_for_backward(*[given.pop(name) for name in ctx.names])
+        ctx.rest = given
 
     def differentiate(self, ctx: Any, gradients: Values, needed: list[str]) -> Values:
         """The gradients of the `needed` inputs, from the outputs', which are None for zero."""
         raise NotImplementedError
 
-    # ---- Kernels ---------------------------------------------------------------------------------
+    # ---- What the routes share -------------------------------------------------------------------
+
+    def _function(self, **methods: Callable[..., Any]) -> Any:
+        static = {name: staticmethod(method) for name, method in methods.items()}
+        return type(f"Nativeops_{self._name}_", (torch.autograd.Function,), static)
 
     def _named(self, values: Sequence[Any]) -> Values:
         """The dispatcher leaves out the last arguments where they have their defaults."""
-        return dict(zip(self.names, values)) | dict(self._defaults[len(values) :])  # noqa: B905
+        return self._defaults | dict(zip(self.names, values, strict=False))
 
-    def _kernel(self, has_data: bool, *values: Any) -> tuple[Tensor, ...]:
-        given, first = self._named(values), values[0]
-        place = TorchPlace(first.device, self.rounds_gradient(given))
-        outputs = self.allocate(given, place)
-        if has_data:
-            for output in outputs.values():
-                advise_huge_pages(output)
-            self.compute(given, place, outputs)
-        return tuple([outputs[n] if n in outputs else first.new_empty(0) for n in self.outputs])
+    def _are_plain(self, given: Values) -> bool:
+        for name in self._tensors:  # a loop, since `all` takes twice as long
+            if given[name] is not None and not is_plain(given[name]):
+                return False
+        return True
 
-    def _dispatch(self, values: Sequence[Any]) -> Sequence[Tensor]:
-        with torch._C._AutoDispatchBelowAutograd():
-            return self._overload(*values)  # type: ignore[no-any-return]
+    def _compute(self, given: Values) -> Values:
+        return self.compute(given, place_of(given[self.names[0]], self.rounds_gradient(given)))
 
-    def _dispatch_at_level(self, values: Sequence[Any]) -> Sequence[Tensor]:
-        """For one of torch.func's nested levels, each of which calls the autograd kernel.
-
-        A Function turns differentiation off, which would hide the call from the outer levels.
-        """
-        with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
-            return self._dispatch(values)
-
-    def _autograd_kernel(self, is_direct: bool, *values: Any) -> Any:
-        if forward_ad._current_level >= 0:  # under jvp of grad, the tangents show only here
-            for name, value in self._named(values).items():
-                refuse_tangent(name, value)
-        if not is_tracked(values):
-            return self._dispatch(values)
-        if is_direct or not in_transform():
-            return self._function.apply(*self._requesting(values, is_direct))
-        with enable_single_level_autograd_function():
-            return self._function_at_level.apply(*self._requesting(values, is_direct))
-
-    def _requesting(self, values: Sequence[Any], is_direct: bool) -> Iterable[Any]:
-        given = self._named(values)
+    def _keep(self, ctx: Any, given: Values, outputs: Values, is_direct: bool) -> None:
+        ctx.set_materialize_grads(False)
+        ctx.is_direct = is_direct
         if self.gradient:
-            self.request(given, is_direct)
-        return given.values()
+            self.keep(ctx, given, outputs)
 
-    def _new_function(self, base: type, run: Callable[[Sequence[Any]], Sequence[Tensor]]) -> Any:
-        def forward(ctx: Any, *values: Any) -> tuple[Tensor, ...]:
-            results = tuple(run(values))
-            ctx.set_materialize_grads(False)
-            if self.gradient:
-                given = dict(zip(self.names, values, strict=True))
-                self.keep(ctx, given, dict(zip(self.outputs, results, strict=True)))
-            return results
-
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(self._backward)}
-        return type(f"Nativeops_{self._name}_", (base,), methods)
-
-    def _backward(self, ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+    def _gradients(self, ctx: Any, incoming: Sequence[Any], needed: list[str]) -> Values:
         if not self.gradient:
             raise NotImplementedError("nativeops has first derivatives only: its backward has none")
-        needed = [name for name, need in zip(self.names, ctx.needs_input_grad, strict=True) if need]
-        named = {"d_" + name: each for name, each in zip(self.outputs, gradients, strict=True)}
+        named = {f"d_{name}": each for name, each in zip(self.outputs, incoming, strict=True)}
         found = self.differentiate(ctx, named, needed)
-        return tuple([found.get("d_" + name) if name in needed else None for name in self.names])
+        return {name: found.get(f"d_{name}") for name in needed}
+
+    # ---- The direct route ------------------------------------------------------------------------
+
+    def _run(self, given: Values) -> Values:
+        if not is_profiling():
+            return self._compute(given)
+        with torch.profiler.record_function(f"nativeops::{self._name}"):
+            return self._compute(given)
+
+    def _direct_forward(self, ctx: Any, given: Values, tracked: list[str], *_: Tensor) -> Any:
+        outputs = self._run(given.copy())
+        ctx.tracked = tracked
+        self._keep(ctx, given, outputs, True)
+        return tuple(map(outputs.get, self.outputs))
+
+    def _direct_backward(self, ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, None, *self._gradients(ctx, incoming, ctx.tracked).values()
+
+    # ---- The operator ----------------------------------------------------------------------------
+
+    def _as_results(self, outputs: Values, first: Tensor) -> tuple[Tensor, ...]:
+        return tuple(outputs[n] if n in outputs else first.new_empty(0) for n in self.outputs)
+
+    def _kernel(self, *values: Any) -> tuple[Tensor, ...]:
+        if self.gradient and in_forward_mode():  # the dispatcher has dropped any tangents by now
+            raise NotImplementedError(_NO_FORWARD_MODE)
+        return self._as_results(self._compute(self._named(values)), values[0])
+
+    def _fake_kernel(self, *values: Any) -> tuple[Tensor, ...]:
+        given = self._named(values)
+        place = TorchPlace(values[0].device, self.rounds_gradient(given))
+        return self._as_results(self.allocate(given, place), values[0])
+
+    def _setup_context(self, ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+        self._keep(ctx, self._named(inputs), dict(zip(self.outputs, output, strict=True)), False)
+
+    def _backward(self, ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+        needs = dict(zip(self.names, ctx.needs_input_grad, strict=False))
+        found = self._gradients(ctx, incoming, [name for name in needs if needs[name]])
+        return tuple(map(found.get, needs))
+
+    # ---- The route for transforms ----------------------------------------------------------------
+
+    def _transformable_forward(self, *values: Any) -> tuple[Tensor, ...]:
+        given = self._named(values)
+        if is_watched() or not self._are_plain(given):
+            return tuple(self._overload(*values))
+        return self._as_results(self._run(given), values[0])
+
+    def _vmap(self, info: Any, axes: Sequence[int | None], *values: Any) -> tuple[Any, int]:
+        """One call for each element."""
+        results = []
+        for index in range(info.batch_size):
+            pairs = zip(values, axes, strict=True)
+            own = [value if axis is None else value.select(axis, index) for value, axis in pairs]
+            outputs: Mapping[str, Any] = self(**self._named(own))
+            present = {name: each for name, each in outputs.items() if each is not None}
+            results.append(self._as_results(present, own[0]))
+        return tuple(map(torch.stack, zip(*results, strict=True))), 0
+
+    def _jvp(self, _: Any, *tangents: Tensor | None) -> NoReturn:
+        name = next(n for n, each in zip(self.names, tangents, strict=True) if each is not None)
+        raise NotImplementedError(f"{name} has a tangent, but {_NO_FORWARD_MODE}")
+
+
+def _apply_transformable(name: str, *values: Any) -> Any:
+    return _by_name[name]._transformable.apply(*values)
+
+
+# The compiler's first stage cannot trace a Function that has `jvp`, but its second can run one.
+with_compiler(lambda: torch.compiler.allow_in_graph(_apply_transformable))
 
 
 def kept(ctx: Any) -> Values:
     """What `Operator.keep` has saved."""
     return {**ctx.rest, **dict(zip(ctx.names, ctx.saved_tensors, strict=True))}
-
-
-def is_unwatched(values: Sequence[Any]) -> bool:
-    """Whether no compiler, tracer, transform, mode or profiler would miss a call of an operator."""
-    return not (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch.overrides.has_torch_function(values)
-        or in_transform()
-        or torch._C._is_tracing()
-        or torch._C._autograd._profiler_enabled()
-        or forward_ad._current_level >= 0
-    )
-
-
-def is_tracked(values: Sequence[Any]) -> bool:
-    """Whether autograd has to record a call."""
-    return torch.is_grad_enabled() and any(getattr(v, "requires_grad", False) for v in values)
-
-
-def _autograd_comes_first(values: list[Any]) -> bool:
-    """Whether the dispatcher would hand a call straight to its autograd kernel."""
-    return not (
-        torch.compiler.is_compiling()
-        or torch.is_inference_mode_enabled()
-        or torch.overrides.has_torch_function(values)
-        or in_transform()
-        or torch._C._get_tracing_state() is not None
-    )

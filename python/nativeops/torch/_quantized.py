@@ -4,7 +4,6 @@ A row is one direction of one layer. Its matrices make up one buffer, such as `p
 which serves any CPU. Its biases stay parameters under their own names.
 """
 
-import ctypes
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,14 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nativeops._ops.packed import unpack
-from nativeops.torch._cell import LSTMCell
-from nativeops.torch._lstm import LstmOutputs, Weights, packed_buffer
+from nativeops._core.packing import unpack
+from nativeops.torch._cell import LSTMCell, summed_biases
+from nativeops.torch._inference import State, infer_frame, infer_layers, needs_no_operator
+from nativeops.torch._layer import LstmOutputs, Weights, packed_buffer
 from nativeops.torch._lstm_operator import PACKED_LSTM, no_gradient
-from nativeops.torch._module import LSTM
-from nativeops.torch._operator import in_transform
-from nativeops.torch._place import is_plain
+from nativeops.torch._module import LSTM, pair
+from nativeops.torch._place import place_of
 from nativeops.torch._tensors import floats
+from nativeops.torch._watchers import is_plain
 
 # PyTorch's names for the matrices, and C's for their transposes.
 _MATRICES = {"weight_ih": "w_in", "weight_hh": "w", "weight_hr": "w_proj"}
@@ -29,6 +29,7 @@ class Quantized(nn.Module):
     """What an LSTM and a cell have in common."""
 
     hidden_size: int
+    bias: bool
     precision: str
     """How the weights are held: "float32", "float16" or "int8"."""
 
@@ -52,10 +53,9 @@ class Quantized(nn.Module):
                 "a quantised module has no float weights to trace: give this exporter "
                 "nativeops.torch.restore(model), or the original"
             )
-        in_c = {_MATRICES[name]: shape[::-1] for name, shape in shapes.items()}
-        memory = (ctypes.c_uint8 * len(packed)).from_address(packed.contiguous().data_ptr())
-        arrays = unpack(np.asarray(memory), in_c, "ifgo")
-        return {name + row: torch.from_numpy(arrays[_MATRICES[name]].T) for name in shapes}
+        arrays = {name: np.empty(shape, np.float32) for name, shape in shapes.items()}
+        unpack(place_of(packed), packed, {_MATRICES[n]: a.T for n, a in arrays.items()}, "ifgo")
+        return {name + row: torch.from_numpy(array) for name, array in arrays.items()}
 
     def pack_parameters(self) -> dict[str, Tensor]:
         """Replaces the float matrices with buffers, and gives the former."""
@@ -88,36 +88,58 @@ class Quantized(nn.Module):
 
     def _operands(self, row: str) -> tuple[Tensor, Tensor | None]:
         """A row's packed matrices, and the sum of its biases."""
-        if "_unsettled" in vars(self) and not torch.compiler.is_compiling():
+        own, parameters = self.__dict__, self._parameters
+        if "_unsettled" in own and not torch.compiler.is_compiling():
             self._settle()
-        packed = getattr(self, "packed" + row)
+        packed: Any = self._buffers["packed" + row]
         # functional_call, given a float module's parameters, sets them for the one call.
-        names = [name + row for name in _MATRICES]
-        if given := {
-            n: getattr(self, n) for n in names if n in vars(self) or n in self._parameters
-        }:
-            if in_transform():
-                raise no_gradient(self.precision)
-            packed = self._pack(row, self._unpack(row) | given)
-        names = ["bias_ih" + row, "bias_hh" + row]
-        biases = [floats(n, b, 1) for n in names if (b := getattr(self, n, None)) is not None]
-        return packed, sum(biases[1:], biases[0]) if biases else None
+        for matrix in _MATRICES:
+            if matrix + row in own or matrix + row in parameters:
+                packed = self._repacked(row)
+                break
+        if not self.bias:
+            return packed, None
+        return packed, summed_biases(getattr(self, "bias_ih" + row), getattr(self, "bias_hh" + row))
 
-    def _run_rows(self, rows: list[str], outputs: int, **given: Any) -> LstmOutputs:
-        if not given["input"].is_cpu:
-            raise ValueError(
-                f"a quantised module runs on the CPU only, not {given['input'].device}"
-            )
-        for direction, row in zip(("", "_reverse"), rows):  # noqa: B905
-            given["packed" + direction], given["b" + direction] = self._operands(row)
-        out = PACKED_LSTM(**given, cells=self.hidden_size, outputs=outputs)
+    def _repacked(self, row: str) -> Tensor:
+        """The buffer with the float matrices that the module has at the moment."""
+        given = {n + row: getattr(self, n + row) for n in _MATRICES if hasattr(self, n + row)}
+        if not all(map(is_plain, given.values())):  # as under torch.func.grad
+            raise no_gradient(self.precision)
+        return self._pack(row, self._unpack(row) | given)
+
+    def _run_rows(
+        self,
+        rows: list[str],
+        outputs: int,
+        x: Tensor,
+        y0: Tensor | None,
+        c0: Tensor | None,
+        lengths: Tensor | None = None,
+    ) -> LstmOutputs:
+        if not x.is_cpu:
+            raise ValueError(f"a quantised module runs on the CPU only, not {x.device}")
+        packed, b = self._operands(rows[0])
+        given = {"y0": y0, "c0": c0, "packed": packed, "b": b}
+        if len(rows) > 1:
+            given["packed_reverse"], given["b_reverse"] = self._operands(rows[1])
+        out = PACKED_LSTM(
+            input=x, **given, lengths=lengths, cells=self.hidden_size, outputs=outputs
+        )
         return out["y"], out["y_final"], out["c_final"]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         # A dtype or device that cannot be served is refused before anything has changed.
         trial = floats("a weight", fn(torch.zeros(1, 4, dtype=torch.float32, device="cpu")), 2)
         packed_buffer(Weights(trial, None, None), "ifgo", self.precision)
-        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+
+        def sparing_the_bytes(tensor: Tensor) -> Tensor:  # Module.type casts every buffer
+            changed = fn(tensor)
+            return (
+                changed if tensor.is_floating_point() or changed.dtype is tensor.dtype else tensor
+            )
+
+        return super()._apply(sparing_the_bytes, recurse)  # type: ignore[no-untyped-call]
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
         """Packs a float module's matrices. `state` is the loader's own copy."""
@@ -136,13 +158,18 @@ class Quantized(nn.Module):
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         if "precision" not in state:
             self.precision = vars(self).pop("variant")
-            vars(self).update(_former=self.pack_parameters(), _unsettled=True)
+            self._former = {name: each.detach() for name, each in self.pack_parameters().items()}
+            buffers = {row: getattr(self, "packed" + row) for row in self._shapes()}
+            self._unsettled = {row: (each, each.clone()) for row, each in buffers.items()}
 
     def _settle(self) -> None:
-        """Packs those again, since torch.load of its oldest file format fills tensors in last."""
-        if vars(self).pop("_unsettled", False):
-            for row in self._shapes():
-                self._buffers["packed" + row].data.copy_(self._pack(row, vars(self)["_former"]))  # type: ignore[union-attr]
+        """Packs those again, since torch.load of its oldest file format fills tensors in last.
+
+        It leaves a buffer alone that has been changed since, and writes where no tracer sees it.
+        """
+        for row, (buffer, as_loaded) in vars(self).pop("_unsettled", {}).items():
+            if np.array_equal(buffer.numpy(), as_loaded.numpy()):
+                buffer.numpy()[:] = self._pack(row, self._former).numpy()
 
     def _save_to_state_dict(self, *arguments: Any) -> None:
         self._settle()
@@ -156,7 +183,7 @@ class QuantizedLSTM(Quantized, LSTM):
         return f"{nn.LSTM.extra_repr(self)}, precision={self.precision!r}"
 
     def _rows(self, layer: int) -> list[str]:
-        return [f"_l{layer}", f"_l{layer}_reverse"][: 1 + self.bidirectional]
+        return [f"_l{layer}", f"_l{layer}_reverse"] if self.bidirectional else [f"_l{layer}"]
 
     def _shapes(self) -> dict[str, dict[str, tuple[int, int]]]:
         cells, outputs = self.hidden_size, self.proj_size or self.hidden_size
@@ -175,8 +202,24 @@ class QuantizedLSTM(Quantized, LSTM):
     def _can_pack(self) -> bool:
         return False  # packed_weights() has nothing to add
 
-    def _layer(self, layer: int, **given: Any) -> LstmOutputs:
-        return self._run_rows(self._rows(layer), self.proj_size or self.hidden_size, **given)
+    def _infer(self, x: Tensor, hx: State | None) -> tuple[Tensor, State] | None:
+        h, c = (None, None) if hx is None else pair(hx)
+        if self.bidirectional or self.training or not (needs_no_operator(x, h, c) and x.is_cpu):
+            return None
+        layers = []
+        for layer in range(self.num_layers):
+            packed, b = self._operands(f"_l{layer}")
+            if b is not None and b.requires_grad:
+                return None
+            layers.append({"packed": packed, "b": b, "gate_order": "ifgo"})
+        sizes = self.hidden_size, self.proj_size or self.hidden_size
+        if not self.batch_first or x.dim() != 3:
+            return infer_layers(x, h, c, layers, *sizes)
+        results = infer_layers(x.transpose(0, 1), h, c, layers, *sizes)
+        return results and (results[0].transpose(0, 1), results[1])
+
+    def _layer(self, layer: int, *tensors: Any) -> LstmOutputs:
+        return self._run_rows(self._rows(layer), self.proj_size or self.hidden_size, *tensors)
 
 
 class QuantizedLSTMCell(Quantized, LSTMCell):
@@ -189,8 +232,15 @@ class QuantizedLSTMCell(Quantized, LSTMCell):
         rows = 4 * self.hidden_size
         return {"": {"weight_ih": (rows, self.input_size), "weight_hh": (rows, self.hidden_size)}}
 
-    def _frame(self, **given: Any) -> LstmOutputs:
-        return self._run_rows([""], self.hidden_size, **given)
+    def _infer(self, x: Tensor, h: Tensor | None, c: Tensor | None) -> State | None:
+        packed, b = self._operands("")
+        if not (x.is_cpu and needs_no_operator(x, h, c, b, packed)):
+            return None
+        values = {"x": x, "y0": h, "c0": c, "packed": packed, "b": b, "gate_order": "ifgo"}
+        return infer_frame(values, self.hidden_size)
+
+    def _frame(self, x: Tensor, y0: Tensor | None, c0: Tensor | None) -> LstmOutputs:
+        return self._run_rows([""], self.hidden_size, x, y0, c0)
 
     def _run_in_pytorch(self, input: Tensor, hx: Any) -> Any:
         with torch.device("meta"):

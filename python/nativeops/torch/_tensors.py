@@ -1,14 +1,13 @@
 """Brings arguments into the dtypes and layouts that C takes. What fits already is not copied."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeAlias, overload
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from nativeops._core import convert
-from nativeops._core.descriptions import DTYPES, Argument, Entry
+from nativeops._core.descriptions import DTYPES
 from nativeops._core.memory import Array
 
 Integers: TypeAlias = Tensor | Array | Sequence[Any] | int
@@ -22,24 +21,6 @@ _LARGEST_INDEX = 2**31 - 128
 # ---- In front of an operator: differentiable, and traced by torch.compile ------------------------
 
 
-def admit(entry: Entry, **values: Any) -> dict[str, Any]:
-    """An entry point's inputs as an operator takes them. The first is a tensor of floats."""
-    admitted: dict[str, Any] = {}
-    first = None
-    for name, value in values.items():
-        argument = entry.inputs[name]
-        if not argument.dtypes:
-            admitted[name] = scalar(argument, value)
-        elif value is None and argument.is_optional and first is not None:
-            admitted[name] = None
-        elif argument.holds == "floats":
-            admitted[name] = floats(name, value, argument.rank, first, argument.dtypes)
-            first = admitted[name] if first is None else first
-        else:
-            admitted[name] = as_tensor(name, value)
-    return admitted
-
-
 def floats(
     name: str, value: Tensor, rank: int, like: Tensor | None = None, dtypes: Sequence[str] = ()
 ) -> Tensor:
@@ -50,8 +31,6 @@ def floats(
         raise ValueError(f"{name} must have {rank} dimension(s), got shape {tuple(value.shape)}")
     if like is not None and value.device != like.device:
         raise ValueError(f"{name} is on {value.device}, but the input is on {like.device}")
-    if forward_ad._current_level >= 0:
-        refuse_tangent(name, value)
     if value.dtype is torch.float32:
         return value
     if value.dtype not in (torch.float16, torch.bfloat16):
@@ -60,14 +39,6 @@ def floats(
             "float32, float16 or bfloat16: convert it with .float()"
         )
     return value if value.dtype in [TORCH_DTYPES[each] for each in dtypes] else value.float()
-
-
-def refuse_tangent(name: str, value: object) -> None:
-    """An operator without a forward-mode formula would drop the tangent silently."""
-    if isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None:
-        raise NotImplementedError(
-            f"{name} has a tangent, but nativeops has no forward-mode formula"
-        )
 
 
 @overload
@@ -82,45 +53,6 @@ def as_tensor(name: str, value: Integers | None) -> Tensor | None:
         return torch.tensor(value, device="cpu")
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:
         raise TypeError(f"{name} cannot be read as a tensor: {error}") from None
-
-
-def integer(name: str, value: Any) -> int:
-    """An int that an operator's schema takes."""
-    number = value if isinstance(value, int) else convert.integer(name, value)
-    if not -(2**63) <= number < 2**63:
-        raise ValueError(f"{name} is out of range: {number}")
-    return number
-
-
-def real(name: str, value: Any) -> float:
-    """A float that an operator's schema takes."""
-    return float(value) if isinstance(value, int | float) else convert.real(name, value)
-
-
-def budget(max_scratch_bytes: int | None) -> int | None:
-    """The optional limit on scratch."""
-    if max_scratch_bytes is None:
-        return None
-    count = max_scratch_bytes
-    if not isinstance(count, int):
-        count = convert.byte_count("max_scratch_bytes", count)
-    return integer("max_scratch_bytes", min(count, 2**63 - 1))
-
-
-def option(name: str, value: object, choices: Collection[str]) -> str:
-    """One of `choices`."""
-    if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
-    return value
-
-
-def scalar(argument: Argument, value: Any) -> Any:
-    """An option as an operator takes it."""
-    if argument.choices:
-        return option(argument.name, value, argument.choices)
-    if argument.holds == "real":
-        return real(argument.name, value)
-    return (convert.flag if argument.holds == "flag" else integer)(argument.name, value)
 
 
 # ---- Inside an operator --------------------------------------------------------------------------
@@ -167,6 +99,31 @@ def check_range(name: str, lengths: Tensor, limit: int) -> None:
     for index, length in enumerate(lengths.flatten().tolist()):
         if not 0 <= length <= limit:
             raise ValueError(f"{name}[{index}] is {length}, outside 0..{limit}")
+
+
+def padded_targets(targets: Tensor, target_lens: Tensor | None) -> Tensor:
+    """(B, L) in int32. Concatenated targets need their lengths on the host."""
+    if targets.dim() == 2 or target_lens is None:
+        try:
+            return int32("targets", targets)
+        except ValueError:  # which only the padding may excuse
+            if target_lens is None or target_lens.shape != targets.shape[:1]:
+                raise
+            real = torch.arange(targets.shape[1], device="cpu") < target_lens.cpu()[:, None]
+            return int32("targets", targets.where(real, 0))
+    if targets.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("targets is concatenated, but a CUDA graph needs it padded to (B, L)")
+    counts = int32("target_lens", target_lens).cpu()
+    check_range("target_lens", counts, len(targets))
+    if int(counts.sum()) != len(targets):
+        raise ValueError(
+            f"targets is concatenated and has {len(targets)} labels, but target_lens adds up to "
+            f"{int(counts.sum())}"
+        )
+    width = max(counts.tolist(), default=0)
+    index = (counts.cumsum(0) - counts)[:, None] + torch.arange(width, device="cpu")
+    index = to_device("target_lens", index.clamp(max=len(targets) - 1), targets.device)
+    return int32("targets", targets)[index]
 
 
 def as_mask(mask: Tensor) -> Tensor:

@@ -55,6 +55,10 @@ void Closures::close_all() {
 }
 
 void Closures::prepare() {
+  if (semiring_ != Semiring::kSum) {  // no best path takes these, and they would block shortcuts
+    std::erase_if(epsilons_,
+                  [](const Link& link) { return link.to == link.from && link.cost >= 0; });
+  }
   std::ranges::stable_sort(epsilons_, {}, &Link::from);
   for (const Link& link : epsilons_) {
     std::span<const Link>& own = states_[link.from].links;

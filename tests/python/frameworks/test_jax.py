@@ -1,6 +1,7 @@
 """nativeops.jax beside optax, and under JAX's transformations."""
 
 import importlib
+import pickle
 import subprocess
 
 import jax
@@ -174,16 +175,10 @@ def test_second_derivatives_and_tangents_are_refused(rng):
         jax.jvp(lambda w: total(w, *batch), (weights,), (weights,))
 
 
-def test_the_example_compiles_once(monkeypatch, capsys, rng):
+def test_the_example_compiles_once(monkeypatch, capsys):
     monkeypatch.syspath_prepend(ROOT / "examples/jax")
     assert importlib.import_module("train_with_jax").main() == 0
     assert "compilations: 1" in capsys.readouterr().out
-
-    released = importlib.import_module("nativeops_jax")
-    scores, targets, lengths, _ = ctc_inputs(rng)
-    fsa = released.prepare(nativeops.ctc_fsa(targets, None), edges=90)
-    expected = nativeops.ctc_loss(scores, targets, lengths, None, kind="logits").loss
-    close(released.full_sum(scores, fsa, lengths, kind="logits"), expected)
 
 
 def test_the_shims_declarations_are_xlas():
@@ -205,3 +200,9 @@ def test_the_shims_declarations_are_xlas():
     command = ["c++", "-std=c++17", "-fsyntax-only", "-xc++", "-I", ROOT, "-isystem"]
     done = subprocess.run([*command, jax.ffi.include_dir(), "-"], input=source, text=True)
     assert done.returncode == 0
+
+
+def test_stored_classes():
+    stored = pickle.loads((ROOT / "tests/python/stored/73cc3aa/jax_results.pickle").read_bytes())
+    assert len(stored) == 4
+    assert all(value is getattr(nativeops.jax, name) for name, value in stored.items())

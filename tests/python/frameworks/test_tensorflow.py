@@ -288,3 +288,16 @@ def test_a_stored_saved_model():
         loss = model.loss(arrays["x"])
     close(loss, arrays["saved_model_loss"])
     assert tape.gradient(loss, model.w["w_proj"]).numpy().all()
+
+
+def test_a_cost_on_a_tape_is_not_copied_without_a_word():
+    variable = tf.Variable(0.3)
+    with tf.GradientTape():
+        cost = tf.nn.softplus(variable)
+        with pytest.raises(ValueError, match="loop needs a gradient"):
+            nativeops.hmm_fsa([[1]], None, loop=cost)
+        with pytest.raises(ValueError, match="weights needs a gradient"):
+            nativeops.Fsa([[0], [1], [0], [0]], cost[None], [[0], [1]])
+        for constant in (tf.constant(0.5), tf.stop_gradient(0 * cost + 0.5)):
+            assert 0.5 in nativeops.hmm_fsa([[1]], None, loop=constant).weights
+    assert cost.numpy() in nativeops.hmm_fsa([[1]], None, loop=cost).weights

@@ -138,6 +138,40 @@ def test_rnnt_loss_reductions_and_clamp(framework, rng):
     close(gradients["logits"], expected.d_scores.clip(-0.1, 0.1))
 
 
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_joint_rnnt_loss(framework, run, rng, has_bias, reduction):
+    _, targets, lengths, target_lens = ctc_inputs(rng)
+    floats = {"encoder": normal(rng, 3, 9, 7), "predictor": normal(rng, 3, 4, 7)}
+    floats |= {"weight": normal(rng, 6, 7)} | ({"bias": normal(rng, 6)} if has_bias else {})
+    options = {"activation": "relu", "delay_penalty": 0.1} | ({} if has_bias else {"bias": None})
+    d_loss = np.float32([1, -2, 0.5] if reduction == "none" else [2, 2, 2])
+    others = {"targets": targets, "lengths": lengths}
+    expected = nativeops.joint_transducer_loss(
+        **floats, **others, **options, target_lens=target_lens, blank=5, d_loss=d_loss
+    )
+    function = functools.partial(framework.ops.joint_rnnt_loss, **options, reduction=reduction)
+    incoming = d_loss if reduction == "none" else np.float32(6)
+    others["target_lengths"] = target_lens
+    loss, gradients = run(framework.pulled_back(function), floats, others, incoming)
+    close(loss, expected.loss if reduction == "none" else expected.loss.mean())
+    for name in floats:
+        close(gradients[name], getattr(expected, f"d_{name}"))
+
+
+def test_transducer_align_and_staircases(framework, run, rng):
+    scores, targets, lengths, target_lens = ctc_inputs(rng)
+
+    def align(ops, rows, scores, *rest):
+        path = ops.transducer_align(rows, *rest, kind="logits", blank=0, durations=[0, 1])
+        return *path, *ops.fast_baum_welch_staircase(scores, [5, 4, 2], with_loop=True)
+
+    inputs = normal(rng, 3, 9, 4, 7), scores, targets, lengths, target_lens
+    found = run(functools.partial(align, framework.ops), *inputs)
+    for actual, expected in zip(found, align(nativeops, *inputs), strict=True):
+        close(actual, expected)
+
+
 def test_alignments(framework, run, rng):
     scores, targets, lengths, target_lens = ctc_inputs(rng)
     fsa, gaps = nativeops.hmm_fsa(targets, [3, 1, 2], loop=0.5), np.eye(3, 4, dtype=np.int64)

@@ -50,6 +50,11 @@ CALLS = {
     nativeops.joint_transducer_loss: (JOINT, {}),
     nativeops.transducer_align: (RNNT, {"kind": "cost"}),
     nativeops.transducer_loss: (RNNT, {"kind": "cost"}),
+    nativeops.fast_baum_welch_staircase: ((X, [2]), {}),
+    nt.fast_baum_welch_staircase: ((X, [2]), {}),
+    nt.lstm2: ((X, W), {}),
+    nt.lstm_generic: ((X, W), {}),
+    nt.lstm_lowmem: ((X, torch.ones(5, 4), None), {}),
     nt.RNNTLoss: ((), {}),
     nt.joint_rnnt_loss: (JOINT, {}),
     nt.rnnt_loss: (RNNT, {}),
@@ -65,9 +70,9 @@ PUBLIC = [getattr(module, name) for module in (nativeops, nt) for name in module
 FLAGS = [
     pytest.param(function, name, id=f"{function.__module__}.{function.__name__}-{name}")
     for function in PUBLIC
-    if inspect.isfunction(function) or issubclass(function, torch.nn.Module)
+    if inspect.isroutine(function) or issubclass(function, torch.nn.Module)
     for name, parameter in inspect.signature(function).parameters.items()
-    if parameter.annotation is bool
+    if parameter.annotation in (bool, "bool")
 ]
 
 
@@ -104,3 +109,8 @@ def test_a_budget_is_any_whole_number(library, call):
             call(library, max_scratch_bytes=budget)
     with pytest.raises(ValueError, match="needs at least"):
         call(library, max_scratch_bytes=1.0)
+
+
+def test_transducer_align_has_no_default_blank():
+    with pytest.raises(TypeError, match="blank"):
+        nt.transducer_align(*RNNT, kind="logits")

@@ -8,19 +8,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch_helpers import (
-    as_costs,
-    assert_near,
-    every_device,
-    reference_probabilities,
-    seeds,
-    strict,
-    twins,
-)
+from torch_helpers import assert_near, every_device, seeds, strict, twins
 
 import nativeops
 import nativeops.torch as nt
-from nativeops._ops import fsa as _fsa
+from float64 import as_costs, reference_probabilities
+from nativeops._graphs import fsa as _fsa
 
 FRAMES, LABELS, STATES = 7, 5, 4
 kinds = st.sampled_from(["cost", "log_prob", "logits"])
@@ -96,10 +89,10 @@ def test_viterbi_and_baum_welch_agree_with_numpy(device, seed, kind):
 
 @every_device
 def test_an_fsa_is_prepared_once_and_lives_as_long_as_its_graph(device, monkeypatch):
-    calls, prepare = [], _fsa.prepare_on_host
-    monkeypatch.setattr(_fsa, "prepare_on_host", lambda *a: calls.append(1) or prepare(*a))
+    calls, prepare = [], _fsa.prepare
+    monkeypatch.setattr(_fsa, "prepare", lambda *a: calls.append(1) or prepare(*a))
     fsa, scores = nativeops.hmm_fsa([[0, 1]], [2]), twins(device, 4, 1, 2)[0]
-    serial = int(fsa._token[0])
+    token = fsa._token.tobytes()
     nt.viterbi(scores, fsa, kind="cost")
     loss = nt.full_sum_loss(scores, fsa, kind="cost")
     del fsa
@@ -108,9 +101,10 @@ def test_an_fsa_is_prepared_once_and_lives_as_long_as_its_graph(device, monkeypa
     loss.backward()
     assert_near(scores.grad.sum(), torch.tensor(8))
     assert len(calls) == 1
+    assert token in _fsa.by_token
     del loss
     gc.collect()
-    assert serial not in _fsa.by_token
+    assert token not in _fsa.by_token
 
 
 @every_device

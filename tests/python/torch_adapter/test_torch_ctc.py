@@ -7,18 +7,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
-from torch_helpers import (
-    assert_near,
-    backward_both,
-    every_device,
-    reference_probabilities,
-    seeds,
-    strict,
-    twins,
-)
+from torch_helpers import assert_near, backward_both, every_device, seeds, strict, twins
 
 import nativeops
 import nativeops.torch as nt
+from float64 import reference_probabilities
 
 
 @every_device

@@ -68,9 +68,11 @@ def test_under_the_compiler(loss_of, labels):
 def test_c_reads_the_scores_and_writes_the_grad_itself(dtype, monkeypatch):
     seen, run = [], calls.run
 
-    def spy(entry, place, tensors, *rest):
-        seen.append((tensors["scores"].data_ptr(), tensors["d_scores"].data_ptr()))
-        run(entry, place, tensors, *rest)
+    def spy(entry, place, values, outputs):
+        outputs = run(entry, place, values, outputs)
+        scores = place.fitted(entry.inputs["scores"], values["scores"])
+        seen.append((scores.data_ptr(), outputs["d_scores"].data_ptr()))
+        return outputs
 
     monkeypatch.setattr(calls, "run", spy)
     x = logits(600, dtype)

@@ -5,9 +5,10 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch_helpers import needs_newer_pytorch
 
 import nativeops.torch as nt
-from nativeops.torch._compiler import allow_in_compiler
+from nativeops.torch._private import allow_recurrent_module
 from support import python
 
 pytestmark = pytest.mark.filterwarnings(
@@ -59,6 +60,7 @@ def assert_runs_in_onnx_runtime(model, path, other, **options):
     torch.testing.assert_close([torch.from_numpy(each) for each in actual], model(*other))
 
 
+@needs_newer_pytorch
 def test_onnx_export(tmp_path):
     # PyTorch 2.13's exporter cannot keep T dynamic, for its own LSTM either.
     assert_runs_in_onnx_runtime(Model(), tmp_path / "model.onnx", batch(3, 0, 3), dynamo=True)
@@ -103,5 +105,5 @@ def test_a_compiler_that_was_imported_before_is_told_at_once():
     compiled = torch.compile(lambda x: lstm(x), fullgraph=True, backend="eager")
     with pytest.raises(torch._dynamo.exc.Unsupported):
         compiled(x)
-    allow_in_compiler(type(lstm))
+    allow_recurrent_module(type(lstm))
     assert compiled(x) == 2

@@ -7,7 +7,7 @@ import torch
 from torch import fx, nn
 from torch._subclasses import FakeTensorMode
 from torch.nn.utils.rnn import pack_padded_sequence
-from torch_helpers import assert_near, assert_relative, backward_both, twins
+from torch_helpers import assert_near, assert_relative, backward_both, needs_newer_pytorch, twins
 
 import nativeops.torch as nt
 
@@ -170,6 +170,7 @@ def test_torch_fx_never_runs_code_twice():
         fx.symbolic_trace(nt.LSTM(3, 4))
 
 
+@needs_newer_pytorch
 def test_a_bad_length_that_the_host_cannot_see_gives_nan():
     lstm, x = nt.LSTM(3, 4, bidirectional=True).double(), torch.randn(5, 3, 3).double()
     graph = torch.export.export(lstm, (x, None, torch.tensor([5, 5, 5]))).module()

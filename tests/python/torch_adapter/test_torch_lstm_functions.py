@@ -11,7 +11,6 @@ from torch_helpers import (
     assert_relative,
     backward_both,
     every_device,
-    reference_lstm,
     seeds,
     strict,
     twins,
@@ -19,6 +18,7 @@ from torch_helpers import (
 
 import nativeops
 import nativeops.torch as nt
+from float64 import reference_lstm
 
 
 def call_form(form, t, gate_order, **options):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch_helpers import needs_newer_pytorch
 from torch_models import Model, results
 
 import nativeops
@@ -56,6 +57,8 @@ TRANSFORMS = [
 def test_a_random_model(seed):
     plan, ours, theirs, x = twins(seed)
     ours.fsa = nativeops.ctc_fsa(plan.targets, plan.target_lens) if plan.chance(0.4) else None
+    if torch.__version__ < "2.5" and seed % len(TRANSFORMS) == 4:  # it cannot export an Fsa
+        ours.fsa = None
     everything = [name for name, _ in ours.named_parameters()]
     frozen = {layer.name for layer in plan.layers if layer.is_frozen}
     trained = [name for name in everything if frozen.isdisjoint(name.split("."))]
@@ -79,6 +82,7 @@ torch.save(found, sys.argv[1])
 """
 
 
+@needs_newer_pytorch
 def test_stored_models_run_in_a_new_process_that_has_other_automata(tmp_path):
     jobs, expected = [], []
     for seed in SEEDS[:3]:
@@ -104,6 +108,7 @@ class Search(nn.Module):
 
 
 @pytest.mark.parametrize("strict", [False, True])
+@needs_newer_pytorch
 def test_an_exported_graph_holds_each_of_its_automata(strict, tmp_path):
     class Both(nn.ModuleList):
         def forward(self, scores):

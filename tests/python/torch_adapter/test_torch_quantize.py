@@ -10,6 +10,7 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils import parametrizations, prune
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch_helpers import needs_newer_pytorch
 
 import nativeops
 import nativeops.torch as nt
@@ -188,6 +189,7 @@ def test_stored_weights_run_on_another_cpu(x, tmp_path):
     python("-c", RUNS, *paths, env={"NATIVEOPS_SIMD": "scalar"})
 
 
+@needs_newer_pytorch
 def test_calls_that_go_pytorchs_way_use_the_rounded_weights(x, tmp_path):
     model = nt.quantize(Model())
     restored = nt.restore(copy.deepcopy(model))
@@ -266,3 +268,17 @@ def test_a_refused_conversion_changes_nothing():
 def test_a_model_without_an_lstm_gets_a_warning():
     with pytest.warns(UserWarning, match="no LSTM"):
         nt.quantize(nn.Linear(2, 2))
+
+
+@pytest.mark.parametrize("layers", [1, 3])
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_the_shortcut_for_inference_gives_the_operators_bits(layers, batch_first):
+    small = nt.quantize(nn.LSTM(4, 6, layers, batch_first=batch_first, proj_size=5))
+    x, hx = torch.randn(2, 2, 4), (torch.randn(layers, 2, 5), torch.randn(layers, 2, 6))
+    for state in (hx, None):
+        torch.testing.assert_close(small(x, state), small(x, state, [2, 2]), rtol=0, atol=0)
+    torch.testing.assert_close(copy.deepcopy(small).type(torch.FloatTensor)(x), small(x))
+    with pytest.raises(ValueError, match=r"hx\[0\] has shape"):
+        small(x, (hx[0][0], hx[1]))
+    with pytest.raises(ValueError, match="input has width 3"):
+        small(x[..., :3], hx)

@@ -3,9 +3,12 @@
 import re
 from pathlib import Path
 
+from torch_helpers import needs_newer_pytorch
+
 from support import ROOT, python
 
 
+@needs_newer_pytorch
 def test_the_manual_lists_every_outcome():
     printed = python(Path(__file__).with_name("pytorch_samples.py")).stdout
     page = (ROOT / "docs/migrating.md").read_text()

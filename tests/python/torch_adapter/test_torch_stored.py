@@ -79,6 +79,32 @@ def test_a_quantised_module_in_the_oldest_file_format(stored):
     torch.testing.assert_close(outputs(model, stored["x"]), stored["outputs"]["int8"])
 
 
+@pytest.mark.filterwarnings("ignore")  # of the classes' changed source, and of torch.jit
+@pytest.mark.parametrize("first_use", ["functional_call", "data", "trace"])
+def test_the_first_use_of_a_loaded_quantised_module(stored, first_use):
+    model = torch.load(STORED / "torch_legacy_format.pt", weights_only=False)
+    lstm = next(each for each in model.modules() if isinstance(each, nt.LSTM))
+    x, twin = stored["x"], nt.restore(copy.deepcopy(lstm))
+    if first_use == "trace":
+        traced = (
+            torch.jit.trace(lstm, x, check_trace=False) if hasattr(torch.jit, "trace") else lstm
+        )
+        torch.testing.assert_close(traced(x), nt.quantize(twin)(x))
+        return
+    twin.reset_parameters()
+    other = nt.quantize(twin)
+    expected = other(x)
+    if first_use == "data":
+        for name, value in other.state_dict().items():
+            getattr(lstm, name).data.copy_(value)
+        torch.testing.assert_close(lstm(x), expected)
+    else:
+        torch.testing.assert_close(
+            torch.func.functional_call(lstm, other.state_dict(), x), expected
+        )
+    torch.testing.assert_close(other(x), expected)
+
+
 def test_a_quantised_modules_state_dict(stored):
     model = nt.quantize(stored["converted"].apply(lambda m: getattr(m, "reset_parameters", int)()))
     model.load_state_dict(stored["state_dict"])

@@ -5,6 +5,7 @@ import gc
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
+from torch_helpers import needs_newer_pytorch
 
 import nativeops
 import nativeops.torch as nt
@@ -98,6 +99,7 @@ def test_a_module_that_torchscript_skips_is_no_obstacle(x):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
+@needs_newer_pytorch
 def test_per_sample_gradients_of_a_module(x, compiled):
     lstm = nt.LSTM(4, 6, bidirectional=True, proj_size=2)
     parameters = {name: each.detach() for name, each in lstm.named_parameters()}

@@ -1,0 +1,1 @@
+"""Automata: the `Fsa` class, and the functions that build and read them."""

@@ -1,0 +1,45 @@
+"""Shows NumPy to the front end."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from nativeops._core import convert
+from nativeops._core.calls import Values, run
+from nativeops._core.descriptions import ENTRIES, Argument
+from nativeops._core.memory import Array
+from nativeops._core.place import HOST
+from nativeops._front.alignments import Alignments, BaumWelchResult
+from nativeops._front.lstm import Lstms, Packing
+from nativeops._graphs.fsa import checked_fsa
+from nativeops._graphs.prepare import prepare_scaled
+from nativeops._numpy.lstm import LstmResult, run_lstm
+from nativeops._numpy.packed import PackedLstmWeights
+
+
+class _NumPy(Lstms[LstmResult], Packing[PackedLstmWeights], Alignments):
+    package, default_blank = "nativeops", 0
+    run_lstm = staticmethod(run_lstm)
+
+    def tensor_for(self, argument: Argument, value: Any) -> Array:
+        return convert.array_for(argument, value)
+
+    def call(self, entry: str, outputs: Iterable[str], **values: Any) -> Values:
+        if "fsa" in values:
+            values |= checked_fsa(values["fsa"])._prepared_for(HOST)
+        if isinstance(values.get("targets"), list | tuple):
+            rows = convert.label_rows(
+                "targets", values["targets"], "target_lens", values["target_lens"]
+            )
+            values["targets"], values["target_lens"] = rows
+        values["max_scratch_bytes"] = convert.budget(values["max_scratch_bytes"])
+        return run(ENTRIES[entry].giving(outputs), HOST, values, dict.fromkeys(outputs))
+
+    def pack(self, weights: Values, gate_order: str, precision: str) -> PackedLstmWeights:
+        return PackedLstmWeights(**weights, gate_order=gate_order, precision=precision)
+
+    def baum_welch(self, **values: Any) -> Values:
+        values |= prepare_scaled(HOST, values)
+        return self.call("fast_baum_welch", BaumWelchResult._fields, **values)
+
+
+NUMPY = _NumPy()

@@ -1,1 +1,0 @@
-"""The operations on NumPy arrays, and the automata that all adapters take."""

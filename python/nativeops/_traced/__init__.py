@@ -1,1 +1,0 @@
-"""What the adapters for TensorFlow and JAX share: both trace a graph, and run it in C++."""
