@@ -2,7 +2,12 @@ project(
   'nativeops',
   'c',
   'cpp',
-  version: '1.0.0',
+  version: '.'.join(
+    run_command(
+      'sed', '-n', 's/^#define NOPS_VERSION_[A-Z]* //p', 'include/nativeops/nativeops.h',
+      check: true,
+    ).stdout().split(),
+  ),
   license: 'MIT',
   meson_version: '>=0.61',
   default_options: [
@@ -36,12 +41,9 @@ subdir('kernels/core/cuda')  # with_cuda, cuda_sources, cuda_dependencies
 
 subdir('python/shims')  # shim_sources, shim_call, python, python_headers
 
-# A wheel has the libraries in the package. It cannot hold links, so the file has the soname.
 library_dir = get_option('libdir')
-library_version = {'version': meson.project_version()}
 if get_option('python')
   library_dir = python.get_install_dir() / 'nativeops/lib'
-  library_version = {}
 endif
 
 # All of the library but OpenBLAS and the CUDA backend.
@@ -68,7 +70,6 @@ nativeops = library(
   link_depends: export_map,
   link_language: 'cpp',
   soversion: '1',
-  kwargs: library_version,
   install: true,
   install_dir: library_dir,
 )
@@ -86,6 +87,7 @@ foreach file, sources : shim_sources
     include_directories: private_include,
     dependencies: [nativeops_dep, python_headers, threads, cpp.find_library('dl', required: false)],
     gnu_symbol_visibility: 'inlineshidden',
+    build_by_default: not meson.is_subproject(),
     install: get_option('python'),
     install_dir: library_dir,
     install_rpath: '$ORIGIN',
@@ -93,7 +95,8 @@ foreach file, sources : shim_sources
   )
 endforeach
 
-install_headers('include/nativeops/nativeops.h', subdir: 'nativeops')
+headers = files('include/nativeops/nativeops.h', 'include/nativeops/nativeops.hpp')
+install_headers(headers, subdir: 'nativeops')
 import('pkgconfig').generate(
   nativeops,
   description: 'LSTM, automaton and transducer kernels for the CPU and CUDA',
@@ -118,7 +121,7 @@ foreach name : ['nativeops-config.cmake', 'nativeops-config-version.cmake']
 endforeach
 
 foreach folder : ['examples', 'bench', 'tests']
-  if not get_option(folder).disabled()
+  if get_option(folder).disable_auto_if(meson.is_subproject()).allowed()
     subdir(folder)
     if with_cuda and folder != 'tests'
       subdir(folder / 'cuda')

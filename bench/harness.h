@@ -7,11 +7,11 @@
 #include <string>
 #include <vector>
 
-#include "examples/helpers.h"
+#include <nativeops/nativeops.hpp>
 
 namespace bench {
 
-using namespace example;
+using namespace nativeops;
 
 // A workload with its inputs and buffers allocated: only `run` is timed.
 struct Job {

@@ -84,7 +84,7 @@ struct Library : LstmJob {
     args.w = a.w.tensor();
     args.lengths = a.lengths.tensor();
     args.y = a.y.tensor();
-    nops_sizes sizes = sizes_of(context(), nops_lstm_forward_sizes, args);
+    nops_sizes sizes = sizes_of(context(), kLstmForward, args);
     if (training) {
       args.saved = saved.reshape(sizes.saved_bytes);
       args.d_y = a.d_y.tensor();
@@ -92,8 +92,8 @@ struct Library : LstmJob {
       args.d_w_in = a.d_w_in.tensor();
       args.d_b = a.d_b.tensor();
       args.d_w = a.d_w.tensor();
-      sizes.scratch_bytes = std::max(
-          sizes.scratch_bytes, sizes_of(context(), nops_lstm_backward_sizes, args).scratch_bytes);
+      sizes.scratch_bytes =
+          std::max(sizes.scratch_bytes, sizes_of(context(), kLstmBackward, args).scratch_bytes);
     }
     args.scratch = scratch.reshape(sizes.scratch_bytes);
   }
@@ -120,7 +120,7 @@ struct Streaming : Job {
     pack.precision = precision;
     pack.w = w.tensor();
     if (projects) pack.w_in = w_in.tensor();
-    pack.packed = packed.reshape(sizes_of(context(), nops_lstm_pack_sizes, pack).result_bytes);
+    pack.packed = packed.reshape(sizes_of(context(), kLstmPack, pack).result_bytes);
     check(nops_lstm_pack(context().get(), &pack));
 
     args.packed = packed.tensor();
@@ -128,8 +128,7 @@ struct Streaming : Job {
     args.c0 = args.c_final = c.tensor();
     input_argument = nops_sliced(input.tensor(), 0, 0, call_frames);
     args.y = nops_sliced(y.tensor(), 0, 0, call_frames);
-    args.scratch =
-        scratch.reshape(sizes_of(context(), nops_lstm_forward_sizes, args).scratch_bytes);
+    args.scratch = scratch.reshape(sizes_of(context(), kLstmForward, args).scratch_bytes);
     flops = (projects ? 2 : 1) * 2.0 * kFrames * kCells * 4 * kCells;
   }
 

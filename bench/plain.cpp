@@ -38,7 +38,7 @@ Floats log_softmax(const Floats& logits, int64_t b) {
   return result;
 }
 
-void one_full_sum(const example::Automata& automata, const Floats& logits, int64_t b, float& loss,
+void one_full_sum(const nativeops::Automata& automata, const Floats& logits, int64_t b, float& loss,
                   Floats& d_logits) {
   const int64_t frames = logits.shape(0);
   const int32_t automaton = automata.start_end_states.shape(1) == 1 ? 0 : b;
@@ -90,7 +90,7 @@ void one_full_sum(const example::Automata& automata, const Floats& logits, int64
 
 }  // namespace
 
-void plain_full_sum(const example::Automata& automata, const Floats& logits, Floats& loss,
+void plain_full_sum(const nativeops::Automata& automata, const Floats& logits, Floats& loss,
                     Floats& d_logits) {
 #pragma omp parallel for schedule(dynamic)
   for (int64_t b = 0; b < logits.shape(1); ++b)

@@ -1,12 +1,12 @@
 // The methods that one writes first. They use the same threads as the library.
 #pragma once
 
-#include "examples/helpers.h"
+#include <nativeops/nativeops.hpp>
 
 namespace bench {
 
-using example::Floats;
-using example::Ints;
+using nativeops::Floats;
+using nativeops::Ints;
 
 // One layer in one direction, with gates in the order g, i, f, o.
 struct LstmArrays {
@@ -31,7 +31,7 @@ class PlainLstm {
 
 // Scalar forward-backward over an edge list, on float32 logarithms. Takes logits (T, B, D), and
 // gives the full-sum loss and its gradient. The edges must be grouped by sequence.
-void plain_full_sum(const example::Automata& automata, const Floats& logits, Floats& loss,
+void plain_full_sum(const nativeops::Automata& automata, const Floats& logits, Floats& loss,
                     Floats& d_logits);
 
 }  // namespace bench

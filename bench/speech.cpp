@@ -35,8 +35,8 @@ std::vector<T> read_array(const std::string& path, const std::string& name, cons
 
 }  // namespace
 
-void read_speech(const std::string& path, int64_t repeats, example::Floats& scores,
-                 example::Ints& targets) {
+void read_speech(const std::string& path, int64_t repeats, nativeops::Floats& scores,
+                 nativeops::Ints& targets) {
   using Text = std::array<char32_t, 5>;
   const auto halves = read_array<uint16_t>(path, "log_probs", "<f2");
   const auto vocabulary = read_array<Text>(path, "vocabulary", "<U5");

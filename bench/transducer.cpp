@@ -59,10 +59,7 @@ struct Loss : Lattices {
     if (duration_count > 0) args.durations = durations.tensor();
     edge_frames = 2 * nodes;
   }
-  void run() override {
-    example::run(context(), nops_transducer_loss_gradient_sizes, nops_transducer_loss_gradient,
-                 args, scratch);
-  }
+  void run() override { nativeops::run(context(), kTransducerLossGradient, args, scratch); }
 
   nops_transducer_loss_args args = make_args<nops_transducer_loss_args>();
   Ints durations;
@@ -87,10 +84,7 @@ struct Joint : Lattices {
     args.d_bias = d_bias.tensor();
     flops = 3 * 2 * nodes * w.labels * width;
   }
-  void run() override {
-    example::run(context(), nops_joint_transducer_loss_gradient_sizes,
-                 nops_joint_transducer_loss_gradient, args, scratch);
-  }
+  void run() override { nativeops::run(context(), kJointTransducerLossGradient, args, scratch); }
 
   nops_joint_transducer_loss_args args = make_args<nops_joint_transducer_loss_args>();
   Floats encoder, predictor, weight, bias;

@@ -9,11 +9,11 @@
 #include <cstdio>
 #include <string_view>
 
-#include "helpers.h"
+#include <nativeops/nativeops.hpp>
 
 namespace {
 
-using namespace example;
+using namespace nativeops;
 
 struct Term {
   Floats cost, d_cost;  // (B) and (T, B, D)
@@ -33,8 +33,8 @@ Term full_sum(const Context& context, const Automata& graph, const Floats& costs
   args.loss = term.cost.reshape(lengths.size());
   args.status = term.status.reshape(lengths.size());
   args.d_scores = term.d_cost.reshape(costs.shape(0), costs.shape(1), costs.shape(2));
-  Bytes scratch;
-  run(context, nops_full_sum_gradient_sizes, nops_full_sum_gradient, args, scratch);
+  Workspace workspace;
+  run(context, kFullSumGradient, args, workspace);
   return term;
 }
 

@@ -1,4 +1,4 @@
-# The examples see only the public header.
+# The examples see only the public headers.
 minimal = executable('minimal', 'minimal.c', dependencies: nativeops_dep)
 test('minimal', minimal, suite: 'examples')
 
@@ -11,7 +11,10 @@ test(
 )
 
 # Its users build it with CMake. It is here for the compiler's warnings and for clang-tidy.
-executable('stream_lstm', 'streaming/main.cpp', dependencies: nativeops_dep)
+json = dependency('nlohmann_json', required: get_option('examples'))
+if json.found()
+  executable('stream_lstm', 'streaming/main.cpp', dependencies: [nativeops_dep, json])
+endif
 
 sndfile = dependency('sndfile', required: get_option('examples'))
 if sndfile.found()

@@ -10,9 +10,9 @@ install_subdir(
   install_tag: 'python-runtime',
   exclude_directories: caches,
 )
-# cffi reads its declarations from the header.
+# cffi reads its declarations from the C header, and programs may link against the package.
 install_data(
-  '../include/nativeops/nativeops.h',
+  headers,
   install_dir: package_dir / 'include/nativeops',
   install_tag: 'python-runtime',
 )

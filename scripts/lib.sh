@@ -53,6 +53,7 @@ provided() {
     libhwy-dev) pkg-config --exists libhwy ;;
     libsndfile1-dev) pkg-config --exists sndfile ;;
     libbenchmark-dev) pkg-config --exists benchmark ;;
+    nlohmann-json3-dev) pkg-config --exists nlohmann_json ;;
     libzip-dev) pkg-config --exists libzip ;;
     catch2) pkg-config --exists catch2 ;;
     libopenblas-openmp-dev) true ;; # optional
@@ -92,7 +93,7 @@ need_build_packages() {
   need_packages g++ meson ninja-build pkg-config libhwy-dev libopenblas-openmp-dev python3-dev "$@"
 }
 
-test_packages=(catch2 libsndfile1-dev abigail-tools cmake)
+test_packages=(catch2 libsndfile1-dev nlohmann-json3-dev abigail-tools cmake)
 # shellcheck disable=SC2034 # for the scripts that source this one
 tidy_packages=(clang-tidy jq libomp-dev)
 

@@ -30,10 +30,10 @@ def _alignment(
         cost = -log_probs.gather(1, path.reshape(-1, 1).long()).double().sum()
         return {"spelling": runs[runs != 0], "cost": cost}
 
-    def ours(open_gaps: Tensor | None = None) -> Tensor:
+    def ours(open_gaps: Tensor | None = None) -> Any:
         return nativeops.torch.ctc_align(scores, labels, kind="log_prob", gaps=open_gaps).labels
 
-    def viterbi() -> Tensor:
+    def viterbi() -> Any:
         fsa = nativeops.ctc_fsa(labels, None)
         return nativeops.torch.viterbi(scores, fsa, kind="log_prob").labels
 

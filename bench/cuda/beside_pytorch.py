@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -126,7 +126,7 @@ def alignment(frames: int, labels: int, length: int) -> Contest:
     """One long recording. The path is checked against the CPU's."""
     scores, targets = torch.randn(frames, 1, labels), torch.randint(1, labels, (1, length)).int()
 
-    def step(given: Tensor = scores) -> Tensor:
+    def step(given: Tensor = scores) -> Any:
         return nt.ctc_align(given, targets, kind="logits").labels
 
     torch.testing.assert_close(step().cpu(), step(scores.cpu()))

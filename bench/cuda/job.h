@@ -8,11 +8,11 @@
 #include <functional>
 #include <memory>
 
-#include "examples/helpers.h"
+#include <nativeops/nativeops.hpp>
 
 namespace bench {
 
-using namespace example;
+using namespace nativeops;
 
 inline void check_cuda(cudaError_t code) {
   if (code != cudaSuccess) throw std::runtime_error(cudaGetErrorString(code));

@@ -56,7 +56,7 @@ Job library_job(const LstmInputs& in, Path path) {
   args.b = memory.copy_of(in.b);
   args.lengths = memory.copy_of(in.lengths);
   args.y = memory.copy_of(in.d_y);
-  const nops_sizes sizes = sizes_of(runner->context, nops_lstm_forward_sizes, args);
+  const nops_sizes sizes = sizes_of(runner->context, kLstmForward, args);
   int64_t scratch_bytes = sizes.scratch_bytes;
   if (in.training) {
     args.saved = memory.bytes(sizes.saved_bytes);
@@ -65,8 +65,8 @@ Job library_job(const LstmInputs& in, Path path) {
     args.d_w_in = transposed(in.w_in);
     args.d_w = transposed(in.w);
     args.d_b = memory.copy_of(in.b);
-    scratch_bytes = std::max(
-        scratch_bytes, sizes_of(runner->context, nops_lstm_backward_sizes, args).scratch_bytes);
+    scratch_bytes =
+        std::max(scratch_bytes, sizes_of(runner->context, kLstmBackward, args).scratch_bytes);
   }
   args.scratch = memory.bytes(scratch_bytes);
   return {[=] {

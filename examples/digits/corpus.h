@@ -6,12 +6,12 @@
 #include <span>
 #include <vector>
 
-#include "../helpers.h"
+#include <nativeops/nativeops.hpp>
 
 namespace digits {
 
-using example::Floats;
-using example::Ints;
+using nativeops::Floats;
+using nativeops::Ints;
 
 inline constexpr int kBands = 24;  // log-mel bands, every 10 ms
 inline constexpr int kStack = 2;   // spectra stacked into one frame

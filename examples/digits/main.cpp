@@ -85,7 +85,7 @@ int main(int argc, char** argv) try {
         "of the Free Spoken Digit Dataset (github.com/Jakobovski/free-spoken-digit-dataset).\n");
   }
   const digits::Corpus corpus = speech ? digits::read_corpus(argv[1]) : digits::generate_corpus();
-  const example::Context context;
+  const nativeops::Context context;
   std::printf("%zu recordings to train on and %zu to test on; %s kernels, %d thread(s)\n",
               corpus.train.size(), corpus.test.size(), context.info().device_name,
               context.info().threads);

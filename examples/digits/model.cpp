@@ -6,8 +6,7 @@
 namespace digits {
 namespace {
 
-using example::make_args;
-using example::run;
+using namespace nativeops;
 
 constexpr int kWidth = 2 * kCells;
 
@@ -29,7 +28,7 @@ void add_scaled(float factor, const float* source, float* target) {
 
 }  // namespace
 
-Model::Model(const example::Context& context, std::mt19937& random)
+Model::Model(const nativeops::Context& context, std::mt19937& random)
     : context_(context),
       w_out_(random_parameter(Floats(kLabels, kWidth), random)),
       b_out_(random_parameter(Floats(kLabels), random)) {
@@ -56,7 +55,7 @@ nops_lstm_args Model::lstm_args(const Batch& batch, int direction, bool training
   args.b = lstm.b.value.tensor();
   args.y = half(y_, direction);
   if (training) {
-    args.saved = lstm.saved.reshape(sizes_of(context_, nops_lstm_forward_sizes, args).saved_bytes);
+    args.saved = lstm.saved.reshape(sizes_of(context_, kLstmForward, args).saved_bytes);
   }
   return args;
 }
@@ -65,8 +64,7 @@ void Model::forward(const Batch& batch, bool training) {
   const int64_t frames = batch.features.shape(0), sequences = batch.features.shape(1);
   y_.reshape(frames, sequences, kWidth);
   for (int direction : {0, 1}) {
-    run(context_, nops_lstm_forward_sizes, nops_lstm_forward, lstm_args(batch, direction, training),
-        scratch_);
+    run(context_, kLstmForward, lstm_args(batch, direction, training), workspace_);
   }
   // Padded frames keep whatever they held: the library never looks at them.
   logits_.reshape(frames, sequences, kLabels);
@@ -84,7 +82,7 @@ void Model::forward(const Batch& batch, bool training) {
 // Any automaton would do here: an HMM, or one with several pronunciations of each word.
 double Model::full_sum(const Batch& batch, Floats* posteriors) {
   const int64_t frames = logits_.shape(0), sequences = logits_.shape(1);
-  const example::Automata automata = ctc_automata(batch.targets, batch.target_lens);
+  const nativeops::Automata automata = ctc_automata(batch.targets, batch.target_lens);
   Floats loss(sequences);
   auto args = make_args<nops_full_sum_args>();
   args.kind = NOPS_KIND_LOGITS;
@@ -94,7 +92,7 @@ double Model::full_sum(const Batch& batch, Floats* posteriors) {
   args.loss = loss.tensor();
   args.d_scores = d_logits_.reshape(frames, sequences, kLabels);
   if (posteriors != nullptr) args.posteriors = posteriors->reshape(frames, sequences, kLabels);
-  run(context_, nops_full_sum_gradient_sizes, nops_full_sum_gradient, args, scratch_);
+  run(context_, kFullSumGradient, args, workspace_);
   return std::accumulate(loss.begin(), loss.end(), 0.0);
 }
 
@@ -117,7 +115,7 @@ void Model::backward(const Batch& batch) {
     args.d_w_in = directions_[direction].w_in.gradient.tensor();
     args.d_w = directions_[direction].w.gradient.tensor();
     args.d_b = directions_[direction].b.gradient.tensor();
-    run(context_, nops_lstm_backward_sizes, nops_lstm_backward, args, scratch_);
+    run(context_, kLstmBackward, args, workspace_);
   }
 }
 

@@ -16,7 +16,7 @@ struct Parameter {
 
 class Model {
  public:
-  Model(const example::Context& context, std::mt19937& random);
+  Model(const nativeops::Context& context, std::mt19937& random);
 
   // One update. Returns the loss, summed over the batch.
   double train(const Batch& batch, float learning_rate);
@@ -29,7 +29,7 @@ class Model {
   struct Direction {
     int64_t step = 1;
     Parameter w_in, w, b;
-    example::Bytes saved;
+    nativeops::Bytes saved;
   };
 
   nops_lstm_args lstm_args(const Batch& batch, int direction, bool training);
@@ -38,12 +38,12 @@ class Model {
   void backward(const Batch& batch);
   void update(float learning_rate);
 
-  const example::Context& context_;
+  const nativeops::Context& context_;
   std::array<Direction, 2> directions_;
   Parameter w_out_, b_out_;  // (kLabels, 2 kCells) and (kLabels)
   Floats y_, d_y_;           // (T, B, 2 kCells): the directions side by side
   Floats logits_, d_logits_;
-  example::Bytes scratch_;
+  nativeops::Workspace workspace_;
   int updates_ = 0;
 };
 

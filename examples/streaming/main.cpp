@@ -1,144 +1,120 @@
-// Streams frames through a PyTorch LSTM of any number of layers, with its weights in int8.
+// Runs a PyTorch LSTM from a safetensors file, with its weights in int8.
 //
-//   stream_lstm MODEL < frames > outputs
+//   stream_lstm MODEL.safetensors [PREFIX] < frames > outputs
 //
-// MODEL comes from export.py. A frame is I raw floats, and is answered at once with H of them.
-#include <nativeops/nativeops.h>
-
-#include <cstdint>
+// PREFIX, such as "encoder.lstm.", finds the LSTM in a whole model's file. Frames and outputs are
+// raw floats. With one direction each frame is answered at once; two need the whole input first.
 #include <cstdio>
-#include <cstring>
-#include <filesystem>
-#include <fstream>
-#include <memory>
-#include <stdexcept>
-#include <string>
-#include <vector>
+#include <nativeops/nativeops.hpp>
+
+#include "safetensors.h"
 
 namespace {
 
-void check(nops_status status) {
-  if (status != NOPS_OK) throw std::runtime_error(nops_last_error());
+using namespace nativeops;
+
+// One direction of one layer, with the state that it carries from call to call.
+struct Direction {
+  Bytes packed;
+  Floats h, c;
+};
+using Layer = std::vector<Direction>;
+
+// `weight("weight_ih")` and so on give this direction's parameters.
+template <class Lookup>
+Direction pack_direction(const Context& context, const Lookup& weight) {
+  const Floats w_in = weight("weight_ih"), w = weight("weight_hh"), w_proj = weight("weight_hr");
+  Floats b = weight("bias_ih");
+  const Floats other_b = weight("bias_hh");
+  if (b.size() != other_b.size()) throw std::runtime_error("bias_ih and bias_hh differ in size");
+  for (int64_t i = 0; i < b.size(); ++i) b[i] += other_b[i];
+
+  auto args = make_args<nops_lstm_pack_args>();
+  args.gate_order = NOPS_GATES_IFGO;
+  args.precision = NOPS_PRECISION_INT8;
+  args.w_in = transposed(w_in.tensor());
+  args.w = transposed(w.tensor());
+  args.b = b.tensor();
+  if (w_proj.size() > 0) args.w_proj = transposed(w_proj.tensor());
+  return {pack_lstm(context, args), Floats(1, w.shape(1)), Floats(1, w.shape(0) / 4)};
 }
 
-// Packed weights are fastest when they start on a cache line.
-struct alignas(64) CacheLine {
-  char bytes[64];
-};
-
-nops_tensor allocate(std::vector<CacheLine>& buffer, int64_t bytes) {
-  buffer.resize(bytes / sizeof(CacheLine) + 1);
-  return nops_bytes(buffer.data(), bytes);
-}
-
-int64_t weight_count(int64_t inputs, int64_t cells) { return 4 * cells * (inputs + cells + 1); }
-
-// One layer, with the state that it carries from frame to frame.
-class Layer {
- public:
-  // `weights` are PyTorch's (4H, I) and (4H, H) matrices and the bias, one after the other.
-  Layer(nops_context* context, const float* weights, int64_t inputs, int64_t cells)
-      : context_(context), y_(cells), h_(cells), c_(cells) {
-    const float* w = weights + 4 * cells * inputs;
-    nops_lstm_pack_args pack{};
-    pack.struct_size = sizeof pack;
-    pack.gate_order = NOPS_GATES_IFGO;
-    pack.precision = NOPS_PRECISION_INT8;
-    pack.w_in = nops_transposed(nops_tensor2(NOPS_FLOAT32, weights, 4 * cells, inputs), 0, 1);
-    pack.w = nops_transposed(nops_tensor2(NOPS_FLOAT32, w, 4 * cells, cells), 0, 1);
-    pack.b = nops_tensor1(NOPS_FLOAT32, w + 4 * cells * cells, 4 * cells);
-    nops_sizes sizes{};
-    check(nops_lstm_pack_sizes(context, &pack, &sizes));
-    pack.packed = allocate(packed_, sizes.result_bytes);
-    check(nops_lstm_pack(context, &pack));
-
-    args_.struct_size = sizeof args_;
-    args_.gate_order = pack.gate_order;
-    args_.packed = pack.packed;
-    args_.x = nops_tensor3(NOPS_FLOAT32, nullptr, 1, 1, inputs);  // (T, B, I)
-    args_.y = nops_tensor3(NOPS_FLOAT32, y_.data(), 1, 1, cells);
-    args_.y0 = args_.y_final = nops_tensor2(NOPS_FLOAT32, h_.data(), 1, cells);
-    args_.c0 = args_.c_final = nops_tensor2(NOPS_FLOAT32, c_.data(), 1, cells);
-    check(nops_lstm_forward_sizes(context, &args_, &sizes));
-    args_.scratch = allocate(scratch_, sizes.scratch_bytes);
-  }
-  // args_ points into the vectors, whose memory a move keeps and a copy would not.
-  Layer(Layer&&) = default;
-
-  // The output stays valid until the next step.
-  std::vector<float>& step(std::vector<float>& frame) {
-    args_.x.data = frame.data();
-    check(nops_lstm_forward(context_, &args_));
-    return y_;
-  }
-
- private:
-  nops_context* context_;
-  nops_lstm_args args_{};
-  std::vector<CacheLine> packed_, scratch_;
-  std::vector<float> y_, h_, c_;
-};
-
-struct Model {
-  int64_t inputs;
+std::vector<Layer> load(const Context& context, const Safetensors& file,
+                        const std::string& prefix) {
   std::vector<Layer> layers;
-};
-
-Model load(nops_context* context, const std::string& path) {
-  std::ifstream file(path, std::ios::binary);
-  if (!file) throw std::runtime_error("cannot open " + path);
-  struct {
-    char magic[4];
-    uint16_t layers, inputs, cells;
-  } header{};
-  file.read(reinterpret_cast<char*>(&header), sizeof header);
-  if (!file || std::memcmp(header.magic, "LSTM", 4) != 0 || header.layers == 0 ||
-      header.inputs == 0 || header.cells == 0) {
-    throw std::runtime_error(path + " is not a model from export.py");
+  for (;;) {
+    Layer layer;
+    for (const char* direction : {"", "_reverse"}) {
+      const std::string suffix = "_l" + std::to_string(layers.size()) + direction;
+      const auto weight = [&](const char* name) {
+        return file.read(std::string(prefix).append(name).append(suffix));
+      };
+      if (weight("weight_hh").size() > 0) layer.push_back(pack_direction(context, weight));
+    }
+    if (layer.empty()) return layers;
+    layers.push_back(std::move(layer));
   }
-  const int64_t count = weight_count(header.inputs, header.cells) +
-                        (header.layers - 1) * weight_count(header.cells, header.cells);
-  const uint64_t expected = sizeof header + count * sizeof(float);
-  if (const uint64_t size = std::filesystem::file_size(path); size != expected) {
-    throw std::runtime_error(path + " has " + std::to_string(size) +
-                             " bytes, but its header calls for " + std::to_string(expected));
-  }
-
-  Model model{header.inputs, {}};
-  for (int k = 0; k < header.layers; ++k) {
-    const int64_t inputs = k == 0 ? header.inputs : header.cells;
-    std::vector<float> weights(weight_count(inputs, header.cells));
-    file.read(reinterpret_cast<char*>(weights.data()), weights.size() * sizeof(float));
-    if (!file) throw std::runtime_error("cannot read " + path);
-    model.layers.emplace_back(context, weights.data(), inputs, header.cells);
-  }
-  return model;
 }
 
-void stream(Model& model) {
-  std::vector<float> frame(model.inputs);
-  const size_t frame_bytes = frame.size() * sizeof(float);
-  while (const size_t bytes = std::fread(frame.data(), 1, frame_bytes, stdin)) {
-    if (bytes < frame_bytes) throw std::runtime_error("the input ends within a frame");
-    std::vector<float>* values = &frame;
-    for (Layer& layer : model.layers) values = &layer.step(*values);
-    if (std::fwrite(values->data(), sizeof(float), values->size(), stdout) < values->size() ||
-        std::fflush(stdout) != 0) {
-      throw std::runtime_error("cannot write the output");
+// From (T, 1, I) to the last layer's output, in which the directions lie side by side.
+Floats forward(const Context& context, Workspace& workspace, std::vector<Layer>& layers, Floats x) {
+  for (Layer& layer : layers) {
+    const int64_t width = layer[0].h.size();
+    Floats y(x.shape(0), 1, width * layer.size());
+    for (size_t d = 0; d < layer.size(); ++d) {
+      auto args = make_args<nops_lstm_args>();
+      args.gate_order = NOPS_GATES_IFGO;
+      args.step = d == 0 ? 1 : -1;
+      args.packed = layer[d].packed.tensor();
+      args.x = x.tensor();
+      args.y = nops_sliced(y.tensor(), 2, d * width, width);
+      args.y0 = args.y_final = layer[d].h.tensor();
+      args.c0 = args.c_final = layer[d].c.tensor();
+      run(context, kLstmForward, args, workspace);
     }
+    x = std::move(y);
   }
-  if (std::ferror(stdin) != 0) throw std::runtime_error("cannot read the input");
+  return x;
+}
+
+// The next frame of the input, or all of them.
+Floats read_frames(int64_t width, bool all) {
+  Floats frames;
+  for (int64_t count = 0; all || count == 0; ++count) {
+    frames.reshape(count + 1, 1, width);
+    const size_t bytes = std::fread(frames.row(count), 1, width * sizeof(float), stdin);
+    if (bytes == width * sizeof(float)) continue;
+    if (std::ferror(stdin) != 0) throw std::runtime_error("cannot read the input");
+    if (bytes > 0) throw std::runtime_error("the input ends within a frame");
+    frames.reshape(count, 1, width);
+    break;
+  }
+  return frames;
 }
 
 }  // namespace
 
 int main(int argc, char** argv) try {
-  if (argc != 2) throw std::runtime_error("usage: stream_lstm MODEL < frames > outputs");
-  nops_context* context = nullptr;
-  check(nops_context_create(nullptr, &context));
-  const std::unique_ptr<nops_context, void (*)(nops_context*)> owner(context, nops_context_destroy);
-  Model model = load(context, argv[1]);
-  stream(model);
+  if (argc != 2 && argc != 3)
+    throw std::runtime_error("usage: stream_lstm MODEL.safetensors [PREFIX] < frames > outputs");
+  const Safetensors file(argv[1]);
+  const std::string prefix = argc == 3 ? argv[2] : "";
+  const Context context;
+  Workspace workspace;
+  std::vector<Layer> layers = load(context, file, prefix);
+  if (layers.empty()) {
+    throw std::runtime_error(
+        "the file has no " + prefix +
+        "weight_hh_l0. If the LSTM is a part of a model, give its PREFIX, with the last dot");
+  }
+  const int64_t width = file.read(prefix + "weight_ih_l0").shape(1);
+  for (Floats x; (x = read_frames(width, layers[0].size() == 2)).size() > 0;) {
+    const Floats y = forward(context, workspace, layers, x);
+    if (std::fwrite(y.begin(), y.size() * sizeof(float), 1, stdout) != 1 ||
+        std::fflush(stdout) != 0) {
+      throw std::runtime_error("cannot write the output");
+    }
+  }
   return 0;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "error: %s\n", error.what());

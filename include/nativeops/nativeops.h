@@ -26,7 +26,8 @@
 
 #include <stdint.h>
 
-#define NOPS_VERSION_MAJOR 1
+/* The project's version, which the build reads here. The ABI's is in the soname, and stays 1. */
+#define NOPS_VERSION_MAJOR 2
 #define NOPS_VERSION_MINOR 0
 #define NOPS_VERSION_PATCH 0
 

@@ -2,6 +2,7 @@
 shim_call = static_library(
   'shim_call',
   'call.cpp',
+  build_by_default: false,
   include_directories: private_include,
   gnu_symbol_visibility: 'inlineshidden',
 )

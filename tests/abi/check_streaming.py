@@ -6,41 +6,45 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
+from safetensors.torch import save
 
-EXPORT = Path(__file__).parents[2] / "examples/streaming/export.py"
 INT8_BOUND = 1.5e-2
 
 
 def check(program, folder):
-    torch.manual_seed(0)
-    lstm, x = torch.nn.LSTM(40, 100, num_layers=2), torch.randn(50, 40)
-    torch.save(lstm.state_dict(), folder / "lstm.pt")
-    subprocess.run([sys.executable, EXPORT, folder / "lstm.pt", folder / "model"], check=True)
-    model, frames = (folder / "model").read_bytes(), x.numpy().tobytes()
-
-    def stream(model, frames):
+    def stream(model, frames, *prefix):
         (folder / "model").write_bytes(model)
-        return subprocess.run([program, folder / "model"], input=frames, capture_output=True)
+        command = [program, folder / "model", *prefix]
+        return subprocess.run(command, input=frames, capture_output=True)
 
-    done = stream(model, frames)
-    assert done.returncode == 0, done.stderr
-    y = torch.frombuffer(bytearray(done.stdout), dtype=torch.float32).view(50, 100)
-    expected = lstm(x)[0].detach()
-    error = float((y - expected).norm() / expected.norm())
-    assert 1e-3 < error < INT8_BOUND, error  # a smaller one would not be int8's
+    torch.manual_seed(0)
+    x = torch.randn(50, 40)
+    frames = x.numpy().tobytes()
+    for options in ({}, {"bidirectional": True}, {"proj_size": 30, "bias": False}):
+        lstm = torch.nn.LSTM(40, 100, num_layers=3, **options)
+        whole = save(torch.nn.ModuleDict({"encoder": lstm}).state_dict(), {"format": "pt"})
+        done = stream(whole, frames, "encoder.")
+        assert done.returncode == 0, done.stderr
+        y = torch.frombuffer(bytearray(done.stdout), dtype=torch.float32).view(50, -1)
+        expected = lstm(x)[0].detach()
+        error = float((y - expected).norm() / expected.norm())
+        assert 1e-3 < error < INT8_BOUND, error  # a smaller one would not be int8's
+        print(f"streaming in int8 with {options} is within {error:.1e} of PyTorch")
 
+    torch.save(lstm.state_dict(), folder / "lstm.pt")
+    model = save(lstm.state_dict())
+    assert stream(model, b"").returncode == 0
     for wrong_model, wrong_frames, message in [
-        (b"", frames, b"not a model"),
-        ((folder / "lstm.pt").read_bytes(), frames, b"not a model"),
-        (b"LSTM" + bytes(6), frames, b"not a model"),
-        (b"LSTM" + b"\xff" * 6, frames, b"its header calls for"),
-        (model[:-1], frames, b"its header calls for"),
-        (model + b"\0", frames, b"its header calls for"),
+        (b"", frames, b"not a safetensors file"),
+        ((folder / "lstm.pt").read_bytes(), frames, b"not a safetensors file"),
+        (model[:-1], frames, b"the file ends within"),
+        (model.replace(b"[400,40]", b"[900,40]"), frames, b"of its stated size"),
+        (whole, frames, b"give its PREFIX"),
+        (save(lstm.half().state_dict()), frames, b"after .float()"),
         (model, frames[:-1], b"ends within a frame"),
     ]:
         done = stream(wrong_model, wrong_frames)
         assert (done.returncode, message in done.stderr) == (1, True), done.stderr
-    print(f"streaming in int8 is within {error:.1e} of PyTorch")
 
 
 if __name__ == "__main__":

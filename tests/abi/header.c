@@ -5,7 +5,6 @@
 
 #define RELEASED(name, value) typedef char name##_keeps_its_value[(name) == (value) ? 1 : -1]
 
-RELEASED(NOPS_VERSION_MAJOR, 1);
 RELEASED(NOPS_OK, 0);
 RELEASED(NOPS_ERROR_NULL, 1);
 RELEASED(NOPS_ERROR_SHAPE, 2);

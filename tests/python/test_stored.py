@@ -92,3 +92,7 @@ def test_alignments_that_were_pickled_as_dataclasses():
     }
     assert list(map(type, stored.values())) == list(map(type, expected.values()))
     np.testing.assert_equal(pickle.loads(pickle.dumps(stored)), expected)
+
+
+def test_a_recording_of_backward_alone_from_version_1():
+    assert [call.outcome for call in nativeops.replay(LATER / "backward-alone")] == ["agrees"]

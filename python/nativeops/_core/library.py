@@ -63,6 +63,10 @@ def _declarations(header: str) -> str:
 
 ffi: Any = cffi.FFI()
 ffi.cdef(_declarations(header_path().read_text(encoding="utf-8")))
+# The OpenMP that this Python would find comes before the wheel's copy. PyTorch uses that one, and
+# two pools of threads would wait for each other's cores.
+with contextlib.suppress(OSError):
+    ctypes.CDLL("libgomp.so.1")
 try:
     lib: Any = ffi.dlopen(str(library_path()))
 except OSError as error:

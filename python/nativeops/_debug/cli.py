@@ -7,7 +7,7 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 
-from nativeops._core.library import VERSION
+from nativeops._core.library import VERSION, header_path, library_path
 from nativeops._debug.info import build_info, gpu_count
 from nativeops._debug.replay import DEFAULT_TOLERANCE, replay_each
 from nativeops._debug.selftest import TOLERANCE, selftest
@@ -20,6 +20,12 @@ def _say(line: str) -> None:
 
 def _info(_: argparse.Namespace) -> int:
     print(build_info())
+    return 0
+
+
+def _flags(_: argparse.Namespace) -> int:
+    library = library_path()
+    print(f"-I{header_path().parents[1]} {library} -Wl,-rpath,{library.parent}")
     return 0
 
 
@@ -71,6 +77,7 @@ def _parser() -> argparse.ArgumentParser:
         return added
 
     command("info", "show the version, vector path, matrix library, threads and devices", _info)
+    command("flags", "print what a compiler needs to use this library", _flags)
     test = command("selftest", "check every operation on every backend here", _selftest)
     test.add_argument("-v", "--verbose", action="store_true", help="list every check")
     again = command("replay", "run recorded calls again, and compare the results", _replay)

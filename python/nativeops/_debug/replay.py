@@ -14,7 +14,6 @@ import numpy as np
 from nativeops._core.calls import run_unobserved
 from nativeops._core.convert import flag
 from nativeops._core.descriptions import ENTRIES
-from nativeops._core.library import VERSION
 from nativeops._core.memory import Array
 from nativeops._core.packing import pack
 from nativeops._core.place import Place
@@ -153,10 +152,9 @@ def _load_call(
 ) -> tuple[dict[str, Array], dict[str, Array]]:
     """A call's inputs, and its outputs unless it raised."""
     backend = "cpu" if place.gpu < 0 else "cuda"
-    if "saved" in manifest.inputs and (manifest.backend, manifest.release) != (backend, VERSION):
+    if "saved" in manifest.inputs and manifest.backend != backend:
         raise ValueError(
-            f"its forward call was not recorded, so it runs only on {manifest.backend} with "
-            f"nativeops {manifest.release}"
+            f"its forward call was not recorded, so it runs only on {manifest.backend}"
         )
     takes_fsa = "fsa.buffer" in ENTRIES[manifest.operation].inputs
     if takes_fsa and not set(list(FSA_FIELDS)[:3]) <= set(manifest.inputs):
