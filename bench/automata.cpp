@@ -126,10 +126,10 @@ struct Library : AutomatonJob {
   using AutomatonJob::AutomatonJob;
 
   // The preferred scratch, or the workload's budget: below the minimum, the call is refused.
-  void choose(SizeQuery<Args> query, nops_status (*function)(nops_context*, const Args*)) {
-    const int64_t preferred = sizes_of(context(), query, args).scratch_bytes;
+  void choose(const Operation<Args>& chosen) {
+    const int64_t preferred = sizes_of(context(), chosen, args).scratch_bytes;
     args.scratch = scratch.reshape(std::min(preferred, workload.max_scratch_bytes));
-    operation = function;
+    operation = chosen.run;
   }
   void run() override { check(operation(context().get(), &args)); }
 
@@ -146,7 +146,7 @@ struct FullSum : Library<nops_full_sum_args> {
     args.fsa = automata.prepared();
     args.loss = loss.tensor();
     if (outputs == Outputs::kLoss) {
-      choose(nops_full_sum_sizes, nops_full_sum);
+      choose(kFullSum);
       return;
     }
     args.d_scores = result.tensor();
@@ -154,7 +154,7 @@ struct FullSum : Library<nops_full_sum_args> {
       args.weights = automata.weights.tensor();
       args.d_weights = d_weights.reshape(automata.weights.size());
     }
-    choose(nops_full_sum_gradient_sizes, nops_full_sum_gradient);
+    choose(kFullSumGradient);
   }
   Floats d_weights;
 };
@@ -166,7 +166,7 @@ struct CtcLoss : Library<nops_ctc_loss_args> {
     args.scores = scores.tensor();
     args.d_scores = result.tensor();
     args.loss = loss.tensor();
-    choose(nops_ctc_loss_gradient_sizes, nops_ctc_loss_gradient);
+    choose(kCtcLossGradient);
   }
 };
 
@@ -176,7 +176,7 @@ struct BaumWelch : Library<nops_fast_baum_welch_args> {
     args.fsa = automata.prepared();
     args.fwdbwd = result.tensor();
     args.obs_scores = loss.reshape(workload.frames, workload.sequences);
-    choose(nops_fast_baum_welch_sizes, nops_fast_baum_welch);
+    choose(kFastBaumWelch);
   }
   [[nodiscard]] double checksum() const override { return norm(loss); }
 };
@@ -188,7 +188,7 @@ struct Viterbi : Library<nops_viterbi_args> {
     args.fsa = automata.prepared();
     args.labels = path.reshape(workload.frames, workload.sequences);
     args.cost = loss.tensor();
-    choose(nops_viterbi_sizes, nops_viterbi);
+    choose(kViterbi);
   }
   Ints path;
 };
@@ -203,7 +203,7 @@ struct CtcAlign : Library<nops_ctc_align_args> {
     gaps.fill(1);
     args.labels = path.reshape(workload.frames, workload.sequences);
     args.cost = loss.tensor();
-    choose(nops_ctc_align_sizes, nops_ctc_align);
+    choose(kCtcAlign);
   }
   Bytes gaps;
   Ints path;

@@ -26,6 +26,7 @@ struct Job {
   double edges = 0;
 
   Bytes scratch, saved;
+  Workspace workspace{INT64_MAX};
 };
 
 // A column that compares time per unit of work with another job's.

@@ -59,7 +59,7 @@ struct Loss : Lattices {
     if (duration_count > 0) args.durations = durations.tensor();
     edge_frames = 2 * nodes;
   }
-  void run() override { nativeops::run(context(), kTransducerLossGradient, args, scratch); }
+  void run() override { nativeops::run(context(), kTransducerLossGradient, args, workspace); }
 
   nops_transducer_loss_args args = make_args<nops_transducer_loss_args>();
   Ints durations;
@@ -84,7 +84,7 @@ struct Joint : Lattices {
     args.d_bias = d_bias.tensor();
     flops = 3 * 2 * nodes * w.labels * width;
   }
-  void run() override { nativeops::run(context(), kJointTransducerLossGradient, args, scratch); }
+  void run() override { nativeops::run(context(), kJointTransducerLossGradient, args, workspace); }
 
   nops_joint_transducer_loss_args args = make_args<nops_joint_transducer_loss_args>();
   Floats encoder, predictor, weight, bias;

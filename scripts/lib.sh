@@ -81,7 +81,7 @@ need_packages() {
   for package in "$@"; do provided "$package" || missing+=("$package"); done
   ((${#missing[@]} > 0)) || return 0
   is_debian || die "install what these Debian packages provide, then try again: ${missing[*]}
-(docs/building.md lists what each is)"
+(docs/installing.md lists what each is)"
   say "Installing with apt-get: ${missing[*]}"
   as_root apt-get -qq update
   as_root env DEBIAN_FRONTEND=noninteractive \
@@ -186,17 +186,12 @@ print(*sum(extras, project["dependencies"]), sep="\n")' "$@")
 # with_checkout FOLDER COMMAND...: runs it on the checkout's package and the library built in FOLDER.
 with_checkout() { PYTHONPATH=$root/python NATIVEOPS_LIBRARY=$root/$1/libnativeops.so "${@:2}"; }
 
-# install_nativeops: builds this checkout's wheel, sets $wheel, and installs it into .venv.
+# install_nativeops: builds this checkout with the system's compiler, and installs it into .venv.
 install_nativeops() {
   local options
   need_build_packages
   python_env
   read -ra options <<< "${NATIVEOPS_MESON_OPTIONS:-}"
-  say "Building the wheel in build-wheel"
-  rm -rf build-wheel
-  # With a base folder, ccache can give these objects to a build in a copy of the repository.
-  CCACHE_BASEDIR=$root quietly python -m pip wheel --no-deps -w build-wheel "${options[@]/#/-Csetup-args=}" .
-  wheel=$(echo "$root"/build-wheel/*.whl)
-  quietly python -m pip uninstall -y nativeops
-  pip_install "$wheel"
+  say "Building the package"
+  CCACHE_BASEDIR=$root pip_install "${options[@]/#/-Csetup-args=}" .
 }

@@ -1,4 +1,4 @@
-"""The command line of the comparison, and its list of workloads and targets."""
+"""The command line of the comparison, and its list of workloads."""
 
 import argparse
 import os
@@ -26,53 +26,51 @@ from .inference import inference
 from .lstm import cell, lstm
 from .measure import DisagreementError, Row, Workload, measure, sgemm_flops
 from .streaming import streaming
-from .sweep import TARGET, settings, sweep
+from .sweep import settings, sweep
 from .transducer import joint, rnnt
 
 WORKLOAD_SECONDS = 4.0
 
 WORKLOADS: dict[str, Callable[[], Workload]] = {
-    "chunked": lambda: lstm(50, 40, 1000, 500, target=1.0),
-    "ragged": lambda: lstm(
-        300, 16, 512, 512, target=1.5, ragged=True, slowdowns={"generic": 1.15, "lowmem": 1.5}
-    ),
-    "small": lambda: lstm(200, 8, 40, 128, target=2.0, ragged=True),
-    "single": lambda: lstm(200, 1, 256, 256, target=1.5, training=False),
-    "projected": lambda: lstm(100, 16, 512, 1024, target=1.5, proj_size=512),
-    "streaming": lambda: streaming(200, 512, slowdown=1.5),
-    "cell": lambda: cell(1, 128, target=1.6),
-    "cell-views": lambda: cell(1, 128, target=1.6, views=True),
-    "single-packed": lambda: inference(200, 1, 256, float32=1.5, int8=1.5),
-    "ocr": lambda: inference(128, 1, 512, float32=1.3, int8=1.5, float16=1.4, bidirectional=True),
-    "batch": lambda: inference(160, 32, 256, float32=1.05, int8=1.25),
-    "frame-640": lambda: inference(1, 1, 640, float32=1.3, int8=1.3, float16=1.4),
-    "frame-640-views": lambda: inference(1, 1, 640, float32=1.3, int8=1.3, layout="views"),
-    "frame-128": lambda: inference(1, 1, 128, float32=1.6, int8=1.6),
-    "frame-128-views": lambda: inference(1, 1, 128, float32=1.6, int8=1.6, layout="views"),
-    "frame-128-copied": lambda: inference(1, 1, 128, float32=1.2, int8=1.2, layout="copied"),
-    "frame-128-module": lambda: inference(1, 1, 128, float32=0.8, int8=0.8, layout="module"),
-    "tiny": lambda: ctc(20, 8, 33, 5, target=1.2, optax=False),
-    "tiny-changing": lambda: ctc_of_changing_sizes(range(16, 25), 8, 33, range(3, 8), target=1.2),
-    "chars": lambda: ctc(500, 32, 32, 100, target=15),
-    "bpe": lambda: ctc(250, 16, 5000, 60, target=5),
+    "chunked": lambda: lstm(50, 40, 1000, 500),
+    "ragged": lambda: lstm(300, 16, 512, 512, ragged=True, variants=("generic", "lowmem")),
+    "small": lambda: lstm(200, 8, 40, 128, ragged=True),
+    "single": lambda: lstm(200, 1, 256, 256, training=False),
+    "projected": lambda: lstm(100, 16, 512, 1024, proj_size=512),
+    "streaming": lambda: streaming(200, 512),
+    "cell": lambda: cell(1, 128),
+    "cell-views": lambda: cell(1, 128, views=True),
+    "single-packed": lambda: inference(200, 1, 256),
+    "ocr": lambda: inference(128, 1, 512, float16=True, bidirectional=True),
+    "batch": lambda: inference(160, 32, 256),
+    "frame-640": lambda: inference(1, 1, 640, float16=True),
+    "frame-640-views": lambda: inference(1, 1, 640, layout="views"),
+    "frame-128": lambda: inference(1, 1, 128),
+    "frame-128-views": lambda: inference(1, 1, 128, layout="views"),
+    "frame-128-copied": lambda: inference(1, 1, 128, layout="copied"),
+    "frame-128-module": lambda: inference(1, 1, 128, layout="module"),
+    "tiny": lambda: ctc(20, 8, 33, 5, optax=False),
+    "tiny-changing": lambda: ctc_of_changing_sizes(range(16, 25), 8, 33, range(3, 8)),
+    "chars": lambda: ctc(500, 32, 32, 100),
+    "bpe": lambda: ctc(250, 16, 5000, 60),
     "bpe-bfloat16": lambda: ctc_bfloat16(250, 16, 5000, 60),
-    "long": lambda: ctc(4000, 2, 32, 800, target=20),
+    "long": lambda: ctc(4000, 2, 32, 800),
     "chars-tensorflow": lambda: ctc_in(
-        "tensorflow", 500, 32, 32, 100, {"TensorFlow": 200, "TensorFlow, sparse labels": 1}
+        "tensorflow", 500, 32, 32, 100, ("TensorFlow", "TensorFlow, sparse labels")
     ),
-    "chars-jax": lambda: ctc_in("jax", 500, 32, 32, 100, {"optax": 8}),
-    "ragged-keras": lambda: keras_lstm(300, 16, 512, target=5),
-    "edge-list": lambda: edge_list(500, 32, 32, 100, target=100),
-    "staircase": lambda: staircase(100, 16, target=100),
-    "wsj": lambda: wsj(700, 128, target=4 * 1140),  # release 1.0 was 1,140 times RETURNN
-    "twenty": lambda: speech(4, {"torchaudio": 20}),
-    "hour": lambda: speech(12, {"viterbi": 20}),
-    "noise": lambda: noise(70000, 30, 15500, target=3),
+    "chars-jax": lambda: ctc_in("jax", 500, 32, 32, 100, ("optax",)),
+    "ragged-keras": lambda: keras_lstm(300, 16, 512),
+    "edge-list": lambda: edge_list(500, 32, 32, 100),
+    "staircase": lambda: staircase(100, 16),
+    "wsj": lambda: wsj(700, 128),
+    "twenty": lambda: speech(4, "torchaudio"),
+    "hour": lambda: speech(12, "viterbi"),
+    "noise": lambda: noise(70000, 30, 15500),
     "lexicon": lambda: lexicon(500, 32, 40, 20),
-    "rnnt-bpe": lambda: rnnt(4, 320, 68, 500, target=25, tdt_slowdown=2),
-    "rnnt-chars": lambda: rnnt(16, 150, 40, 29, target=25),
-    "rnnt-wide": lambda: rnnt(2, 200, 50, 5000, target=25),
-    "joint": lambda: joint(4, 320, 68, 500, 512, target=4),
+    "rnnt-bpe": lambda: rnnt(4, 320, 68, 500, tdt=True),
+    "rnnt-chars": lambda: rnnt(16, 150, 40, 29),
+    "rnnt-wide": lambda: rnnt(2, 200, 50, 5000),
+    "joint": lambda: joint(4, 320, 68, 500, 512),
 }
 
 
@@ -93,7 +91,7 @@ def _parse() -> argparse.Namespace:
     add(
         "--sweep",
         action="store_true",
-        help=f"list the shapes at which we fall below {TARGET}x of PyTorch; "
+        help="list the shapes at which PyTorch is faster; "
         f"NAME is then one of {', '.join(settings(1))}",
     )
     add("--repeats", type=_positive, help="timed rounds (as many as fit a few seconds)")
@@ -141,7 +139,6 @@ def _compare(options: argparse.Namespace) -> None:
         about["sgemm_gflops"] = round(sgemm_flops() / 1e9)
         print(f"{report.LEGEND}\n")
     print("\n".join(f"{key}: {value}" for key, value in about.items()))
-    print(f"\n{sum(row.met for row in rows)} of {len(rows)} targets are met.")
     report.write_json(options.out / "compare.json", rows, about)
     report.write_chart(options.out / "compare.svg", rows, about)
     print(f"Wrote compare.json and compare.svg to {options.out}")
@@ -153,9 +150,9 @@ def _sweep(options: argparse.Namespace) -> None:
         setting = settings(options.threads)[name]
         _progress(f"{name}: {setting.threads} threads {setting.environment or ''}")
         rows += sweep(name, setting, options.repeats)
-    behind = [row for row in rows if not row.met]
+    behind = [row for row in rows if row.ratio < 1]
     print(f"\n{report.table(rows)}\n")
-    print(f"{len(behind)} of {len(rows)} points are below {TARGET}x of PyTorch.")
+    print(f"PyTorch is faster at {len(behind)} of {len(rows)} points.")
     if behind:
         print(f"\n{report.table(behind)}\n")
     report.write_json(options.out / "sweep.json", rows, report.machine())
@@ -163,7 +160,7 @@ def _sweep(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    """Fails if results disagree. A missed target is reported, and is no failure."""
+    """Fails if results disagree."""
     options = _parse()
     options.out.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(options.threads)

@@ -16,13 +16,11 @@ import nativeops.torch
 from nativeops._core.place import HOST
 
 from .automata import data_file
-from .measure import OURS, Contender, Goal, Results, Workload
+from .measure import OURS, Contender, Pairing, Results, Workload
 
 
-def _alignment(
-    log_probs: Tensor, target: Tensor, gaps: Tensor | None, targets: dict[str, float]
-) -> Workload:
-    """One recording, (T, D). `targets` gives the ratio to reach over each peer."""
+def _alignment(log_probs: Tensor, target: Tensor, gaps: Tensor | None, peer: str) -> Workload:
+    """One recording, (T, D)."""
     scores, labels = log_probs[:, None], target[None]
 
     def results(path: Tensor) -> Results:
@@ -42,18 +40,17 @@ def _alignment(
         return functional.forced_align(log_probs[None], labels)[0]
 
     peers: dict[str, Callable[[], Any]] = {"viterbi": viterbi, "torchaudio": torchaudio}
-    contenders = {OURS: Contender(ours, results)}
-    contenders |= {name: Contender(peers[name], results) for name in targets}
-    goals = [Goal((name,), ratio) for name, ratio in targets.items()]
+    contenders = {OURS: Contender(ours, results), peer: Contender(peers[peer], results)}
+    pairings = [Pairing((peer,))]
     if gaps is not None:
         contenders["gaps"] = Contender(
             lambda: ours(gaps[None]), lambda path: {"spelling": results(path)["spelling"]}
         )
-        goals.append(Goal(goals[0].peers, 1.0, "gaps"))
+        pairings.append(Pairing(pairings[0].peers, "gaps"))
     return Workload(
         f"T={len(log_probs)} D={log_probs.shape[1]} L={len(target)}",
         contenders,
-        tuple(goals),
+        tuple(pairings),
         {"spelling": 0, "cost": 1e-4},
         lambda: results(viterbi()),
         lambda own, best: float(own["cost"] - best["cost"]) if "cost" in own else None,
@@ -61,7 +58,7 @@ def _alignment(
     )
 
 
-def speech(repeats: int, targets: dict[str, float]) -> Workload:
+def speech(repeats: int, peer: str) -> Workload:
     """Five minutes of spoken digits, repeated. `gaps` opens one on both sides of every word."""
     stored = np.load(data_file("aligned-digits.npz"))
     labels = stored["vocabulary"].tolist()
@@ -70,19 +67,19 @@ def speech(repeats: int, targets: dict[str, float]) -> Workload:
     )
     between = target == labels.index("|")
     gaps = torch.cat([between, torch.tensor([True])]) | torch.cat([torch.tensor([True]), between])
-    if "torchaudio" in targets and not importlib.util.find_spec("torchaudio"):
+    if peer == "torchaudio" and not importlib.util.find_spec("torchaudio"):
         print(
             "torchaudio is left out: it needs PyPI's PyTorch, as NATIVEOPS_PYTHON", file=sys.stderr
         )
-        targets = {"viterbi": 1.0}
+        peer = "viterbi"
     log_probs = torch.from_numpy(stored["log_probs"]).float().repeat(repeats, 1)
-    return _alignment(log_probs, target, gaps, targets)
+    return _alignment(log_probs, target, gaps, peer)
 
 
-def noise(frames: int, labels: int, length: int, *, target: float) -> Workload:
+def noise(frames: int, labels: int, length: int) -> Workload:
     """Standard normal logits, on which no bound prunes anything."""
     log_probs, gaps = torch.randn(frames, labels).log_softmax(-1), torch.arange(length + 1) % 3 == 0
-    return _alignment(log_probs, torch.randint(1, labels, (length,)), gaps, {"viterbi": target})
+    return _alignment(log_probs, torch.randint(1, labels, (length,)), gaps, "viterbi")
 
 
 def lexicon(frames: int, sequences: int, labels: int, words: int) -> Workload:
@@ -115,7 +112,7 @@ def lexicon(frames: int, sequences: int, labels: int, words: int) -> Workload:
                 lambda: loss(built()), lambda own: {"loss": torch.from_numpy(own)}
             ),
         },
-        (Goal(("its loss",), 1.0),),
+        (Pairing(("its loss",)),),
         {"loss": 0},
         dict,
         lambda *_: None,

@@ -14,11 +14,10 @@ from torch import Tensor
 import nativeops
 import nativeops.torch
 
-from .measure import OURS, Contender, Goal, Results, Workload, copy_seconds, sgemm_flops
+from .measure import OURS, Contender, Pairing, Results, Workload, copy_seconds, sgemm_flops
 
 # The peers add float32 logarithms, which costs their gradients up to five digits.
 TOLERANCES = {"loss": 1e-4, "gradient": 5e-2}
-OPTAX_TARGET = 3.0
 
 
 class MissingDataError(Exception):
@@ -76,9 +75,7 @@ def _optax(logits: Tensor, targets: Tensor) -> Contender:
     return Contender(lambda: [each.block_until_ready() for each in compiled(*inputs)], results)
 
 
-def ctc(
-    frames: int, sequences: int, labels: int, length: int, *, target: float, optax: bool = True
-) -> Workload:
+def ctc(frames: int, sequences: int, labels: int, length: int, *, optax: bool = True) -> Workload:
     """The summed loss and its gradient, from standard normal logits."""
     logits = torch.randn(frames, sequences, labels, requires_grad=True)
     targets = torch.randint(1, labels, (sequences, length))
@@ -93,14 +90,14 @@ def ctc(
         return loss, torch.autograd.grad(loss, scores)[0]
 
     contenders = {OURS: Contender(ours, _named), "PyTorch": Contender(pytorch, _named)}
-    goals = [Goal(("PyTorch",), target)]
+    pairings = [Pairing(("PyTorch",))]
     if optax:
         contenders["optax"] = _optax(logits, targets)
-        goals.append(Goal(("optax",), OPTAX_TARGET))
+        pairings.append(Pairing(("optax",)))
     return Workload(
         f"T={frames} B={sequences} D={labels} L={length}",
         contenders,
-        tuple(goals),
+        tuple(pairings),
         TOLERANCES,
         lambda: _named(pytorch(logits.detach().double().requires_grad_())),
         gradient_error,
@@ -109,12 +106,10 @@ def ctc(
     )
 
 
-def ctc_of_changing_sizes(
-    frames: range, sequences: int, labels: int, lengths: range, *, target: float
-) -> Workload:
+def ctc_of_changing_sizes(frames: range, sequences: int, labels: int, lengths: range) -> Workload:
     """`ctc` with a new T and L on each call."""
     sizes = itertools.product(frames, lengths)
-    each = [ctc(t, sequences, labels, length, target=target, optax=False) for t, length in sizes]
+    each = [ctc(t, sequences, labels, length, optax=False) for t, length in sizes]
 
     def in_turn(name: str) -> Contender:
         runs = itertools.cycle([workload.contenders[name].run for workload in each])
@@ -147,7 +142,7 @@ def ctc_bfloat16(frames: int, sequences: int, labels: int, length: int) -> Workl
     return Workload(
         f"T={frames} B={sequences} D={labels} L={length}",
         {"float32": ours(narrow.float()), OURS: ours(narrow)},
-        (Goal(("float32",), 1.0),),
+        (Pairing(("float32",)),),
         TOLERANCES,
         reference,
         gradient_error,
@@ -204,7 +199,7 @@ def _random_costs(*shape: int) -> Tensor:
     return -torch.randn(shape).log_softmax(-1)
 
 
-def _baum_welch(costs: Tensor, fsa: nativeops.Fsa, target: float) -> Workload:
+def _baum_welch(costs: Tensor, fsa: nativeops.Fsa) -> Workload:
     frames, sequences, labels = costs.shape
     mask = np.ones((frames, sequences), np.float32)
     arguments = (costs.numpy(), fsa.edges, fsa.weights, fsa.start_end_states, mask)
@@ -214,7 +209,7 @@ def _baum_welch(costs: Tensor, fsa: nativeops.Fsa, target: float) -> Workload:
             OURS: Contender(lambda: nativeops.fast_baum_welch(*arguments), _baum_welch_results),
             "RETURNN": Contender(_returnn(costs, fsa), _baum_welch_results),
         },
-        (Goal(("RETURNN",), target),),
+        (Pairing(("RETURNN",)),),
         TOLERANCES,
         lambda: _float64_posteriors(costs, fsa),
         gradient_error,
@@ -222,17 +217,17 @@ def _baum_welch(costs: Tensor, fsa: nativeops.Fsa, target: float) -> Workload:
     )
 
 
-def edge_list(frames: int, sequences: int, labels: int, length: int, *, target: float) -> Workload:
+def edge_list(frames: int, sequences: int, labels: int, length: int) -> Workload:
     """fast_baum_welch on CTC automata given as edge lists, their preparation included."""
     targets = torch.randint(1, labels, (sequences, length)).numpy()
     fsa = nativeops.ctc_fsa(targets, [length] * sequences)
-    return _baum_welch(_random_costs(frames, sequences, labels), fsa, target)
+    return _baum_welch(_random_costs(frames, sequences, labels), fsa)
 
 
-def staircase(length: int, sequences: int, *, target: float) -> Workload:
+def staircase(length: int, sequences: int) -> Workload:
     """fast_baum_welch on staircases with loops and no skip limit, where T = L = D."""
     fsa = nativeops.staircase_fsa([length] * sequences, with_loop=True)
-    return _baum_welch(_random_costs(length, sequences, length), fsa, target)
+    return _baum_welch(_random_costs(length, sequences, length), fsa)
 
 
 def _with_one_end_state(fsa: nativeops.Fsa) -> nativeops.Fsa:
@@ -252,7 +247,7 @@ def _with_one_end_state(fsa: nativeops.Fsa) -> nativeops.Fsa:
     )
 
 
-def wsj(frames: int, sequences: int, *, target: float) -> Workload:
+def wsj(frames: int, sequences: int) -> Workload:
     """full_sum with its gradient on a shared LF-MMI denominator graph.
 
     RETURNN would take half an hour, so it gets the first 50 frames of four sequences, and its time
@@ -289,7 +284,7 @@ def wsj(frames: int, sequences: int, *, target: float) -> Workload:
                 scale=edge_frames / (len(copies.weights) * len(part)),
             ),
         },
-        (Goal(("RETURNN",), target),),
+        (Pairing(("RETURNN",)),),
         {**TOLERANCES, **{f"{key} of the part": value for key, value in TOLERANCES.items()}},
         lambda: _float64_posteriors(costs[:, :1], single),
         gradient_error,

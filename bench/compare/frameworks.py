@@ -8,7 +8,7 @@ import torch
 
 from .automata import TOLERANCES, ctc_floor_seconds, gradient_error
 from .lstm import largest_error
-from .measure import OURS, Contender, Goal, Results, Workload
+from .measure import OURS, Contender, Pairing, Results, Workload
 
 
 def _contender(run: Callable[[], Any], names: tuple[str, ...]) -> Contender:
@@ -62,7 +62,7 @@ def _in_jax(logits: Any, targets: Any) -> dict[str, Callable[[], Any]]:
 
 
 def ctc_in(
-    framework: str, frames: int, sequences: int, labels: int, length: int, targets: dict[str, float]
+    framework: str, frames: int, sequences: int, labels: int, length: int, peers: tuple[str, ...]
 ) -> Workload:
     """The summed CTC loss and its gradient, compiled, from standard normal logits."""
     logits = torch.randn(frames, sequences, labels)
@@ -78,7 +78,7 @@ def ctc_in(
     return Workload(
         f"T={frames} B={sequences} D={labels} L={length}",
         {name: _contender(run, ("loss", "gradient")) for name, run in runs.items()},
-        tuple(Goal((peer,), target) for peer, target in targets.items()),
+        tuple(Pairing((peer,)) for peer in peers),
         TOLERANCES,
         reference,
         gradient_error,
@@ -87,7 +87,7 @@ def ctc_in(
     )
 
 
-def keras_lstm(frames: int, sequences: int, cells: int, *, target: float) -> Workload:
+def keras_lstm(frames: int, sequences: int, cells: int) -> Workload:
     """Forward and backward in a tf.function, with masks for lengths from T down to T/3."""
     import keras
     import tensorflow as tf
@@ -125,7 +125,7 @@ def keras_lstm(frames: int, sequences: int, cells: int, *, target: float) -> Wor
     return Workload(
         f"T={frames} B={sequences} I=H={cells} training, ragged",
         {OURS: traced(nativeops.keras.LSTM), "Keras": traced(keras.layers.LSTM)},
-        (Goal(("Keras",), target),),
+        (Pairing(("Keras",)),),
         dict.fromkeys(names, 1e-4),
         reference,
         largest_error,

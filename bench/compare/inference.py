@@ -15,7 +15,7 @@ import nativeops.torch
 
 from . import onnx_runtime
 from .lstm import largest_error
-from .measure import OURS, Contender, Goal, Results, Workload, sgemm_flops
+from .measure import OURS, Contender, Pairing, Results, Workload, sgemm_flops
 
 PEER, PEER_INT8 = "ONNX Runtime", "ONNX Runtime int8"
 # The documented bounds. The peer's int8 has none, and its weights have one bit less than ours.
@@ -83,13 +83,11 @@ def inference(
     sequences: int,
     cells: int,
     *,
-    float32: float,
-    int8: float,
-    float16: float | None = None,
+    float16: bool = False,
     bidirectional: bool = False,
     layout: str = "plain",
 ) -> Workload:
-    """Each precision's argument is its target: float16's over our float32, the rest over the peer.
+    """float32 and int8 stand beside the peer's, and float16 beside our float32.
 
     Two directions go through the PyTorch module, and one through NumPy. A call of one frame takes
     and returns the state, as a decoder's does. Its `layout` is one of:
@@ -123,17 +121,17 @@ def inference(
         "int8": ours("int8"),
         PEER_INT8: replace(_peer(lstm, inputs, layout, int8=True), tolerance=TOLERANCES[PEER_INT8]),
     }
-    goals = [Goal((PEER,), float32), Goal((PEER_INT8,), int8, "int8", has_ceiling=False)]
+    pairings = [Pairing((PEER,)), Pairing((PEER_INT8,), "int8", has_ceiling=False)]
     if float16:
         contenders["float16"] = ours("float16")
-        goals.append(Goal((OURS,), float16, "float16"))
+        pairings.append(Pairing((OURS,), "float16"))
     flops = (1 + bidirectional) * 16 * cells * cells * frames * sequences
     return Workload(
         f"T={frames} B={sequences} I=H={cells} packed"
         + ", bidirectional" * bidirectional
         + f", {layout}" * (layout != "plain"),
         contenders,
-        tuple(goals),
+        tuple(pairings),
         {"y": TOLERANCES["float32"]},
         reference,
         largest_error,

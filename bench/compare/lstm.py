@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 
 import nativeops.torch
 
-from .measure import OURS, Contender, Goal, Results, Workload, relative_error, sgemm_flops
+from .measure import OURS, Contender, Pairing, Results, Workload, relative_error, sgemm_flops
 
 GRADIENTS = ("d_x", "d_w_in", "d_w", "d_b_in", "d_b", "d_w_proj")
 TOLERANCES = dict.fromkeys(("y", *GRADIENTS), 1e-4)
@@ -28,15 +28,14 @@ def lstm(
     width: int,
     cells: int,
     *,
-    target: float,
     training: bool = True,
     ragged: bool = False,
     proj_size: int = 0,
-    slowdowns: Mapping[str, float] | None = None,
+    variants: Sequence[str] = (),
 ) -> Workload:
     """Training is forward plus backward to the input and the weights.
 
-    `slowdowns` names further variants, each with the most time it may take over lstm2's.
+    `variants` names further ones, which stand beside lstm2.
     """
     peer = nn.LSTM(width, cells, proj_size=proj_size)
     lengths = torch.linspace(frames, frames / 3 if ragged else frames, sequences).round().long()
@@ -82,17 +81,16 @@ def lstm(
             lambda: peer(pack_padded_sequence(x, lengths)),
             d_y=pack_padded_sequence(d_y, lengths).data,
         )
-    slowdowns = slowdowns or {}
     weights = cells * (4 * (width + (proj_size or cells)) + proj_size)
     flops = (3 if training else 1) * 2 * weights * int(lengths.sum())
     job = ("training" if training else "inference") + (", ragged" if ragged else "")
     projection = f" P={proj_size}" if proj_size else ""
     return Workload(
         f"T={frames} B={sequences} I={width} H={cells}{projection} {job}",
-        {OURS: ours("lstm2"), **peers, **{variant: ours(variant) for variant in slowdowns}},
+        {OURS: ours("lstm2"), **peers, **{variant: ours(variant) for variant in variants}},
         (
-            Goal(tuple(peers), target),
-            *(Goal((OURS,), 1 / slowdown, variant) for variant, slowdown in slowdowns.items()),
+            Pairing(tuple(peers)),
+            *(Pairing((OURS,), variant) for variant in variants),
         ),
         TOLERANCES,
         reference,
@@ -101,7 +99,7 @@ def lstm(
     )
 
 
-def cell(sequences: int, cells: int, *, target: float, views: bool = False) -> Workload:
+def cell(sequences: int, cells: int, *, views: bool = False) -> Workload:
     """One step of an LSTMCell from a given state, without a gradient.
 
     With `views`, each input is the last frame of a growing buffer, and h and c are one tensor.
@@ -127,7 +125,7 @@ def cell(sequences: int, cells: int, *, target: float, views: bool = False) -> W
     return Workload(
         f"B={sequences} I=H={cells} LSTMCell" + ", views" * views,
         {OURS: contender(module, *inputs), "PyTorch": contender(peer, *inputs)},
-        (Goal(("PyTorch",), target),),
+        (Pairing(("PyTorch",)),),
         TOLERANCES,
         lambda: named(contender(copy.deepcopy(peer).double(), *inputs.double()).run()),
         largest_error,

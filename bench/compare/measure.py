@@ -44,11 +44,10 @@ class Contender:
 
 
 @dataclass(frozen=True)
-class Goal:
-    """The time of the fastest of `peers` over the time of `ours` should reach `target`."""
+class Pairing:
+    """A ratio to report: the time of the fastest of `peers` over that of `ours`."""
 
     peers: tuple[str, ...]
-    target: float
     ours: str = OURS
     has_ceiling: bool = True  # whether the workload's floor holds for `ours`
 
@@ -59,7 +58,7 @@ class Workload:
 
     shape: str
     contenders: Mapping[str, Contender]
-    goals: tuple[Goal, ...]
+    pairings: tuple[Pairing, ...]
     # For each result, how far contenders may lie apart, relative to its 2-norm.
     tolerances: Mapping[str, float]
     # Gives the float64 results by which `error` judges a contender's.
@@ -84,15 +83,13 @@ class Figures:
 
 @dataclass(frozen=True)
 class Row:
-    """One goal of one workload."""
+    """One pairing of one workload."""
 
     workload: str
     shape: str
     ours: Figures
     peer: Figures
     ratio: float
-    target: float
-    met: bool
     ceiling_share: float | None
 
 
@@ -220,7 +217,7 @@ def _interleaved(
 def measure(
     name: str, workload: Workload, *, repeats: int | None, budget_seconds: float, times_only: bool
 ) -> list[Row]:
-    """Gives a row per goal. Without `repeats`, the rounds take about `budget_seconds`."""
+    """Gives a row per pairing. Without `repeats`, the rounds take about `budget_seconds`."""
     contenders = workload.contenders
     warm, results = {}, {}
     for key, contender in contenders.items():
@@ -251,11 +248,10 @@ def measure(
 
     floor = None if times_only else workload.floor_seconds()
     rows = []
-    for goal in workload.goals:
-        ours = figures[goal.ours]
-        peer = min((figures[key] for key in goal.peers), key=lambda each: each.seconds)
+    for pairing in workload.pairings:
+        ours = figures[pairing.ours]
+        peer = min((figures[key] for key in pairing.peers), key=lambda each: each.seconds)
         ratio = peer.seconds / ours.seconds
-        share = floor / ours.seconds if floor is not None and goal.has_ceiling else None
-        met = ratio >= goal.target
-        rows.append(Row(name, workload.shape, ours, peer, ratio, goal.target, met, share))
+        share = floor / ours.seconds if floor is not None and pairing.has_ceiling else None
+        rows.append(Row(name, workload.shape, ours, peer, ratio, share))
     return rows

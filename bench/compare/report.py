@@ -79,7 +79,6 @@ def _cells(row: Row) -> dict[str, str]:
         "peer": _peer(row),
         "its time": _time(row.peer.seconds),
         "ratio": _times(row.ratio),
-        "target": _times(row.target) + ("" if row.met else " MISSED"),
     }
     if row.ours.peak_bytes is not None:
         cells["ceiling"] = "-" if row.ceiling_share is None else f"{row.ceiling_share:.1%}"
@@ -103,21 +102,19 @@ def write_json(path: Path, rows: Sequence[Row], about: dict[str, Any]) -> None:
 
 
 def write_chart(path: Path, rows: Sequence[Row], about: dict[str, Any]) -> None:
-    """Draws a bar per row, from 1x to its ratio on a logarithmic axis, and marks its target."""
+    """Draws a bar per row, from 1x to its ratio on a logarithmic axis."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 1.4 + 0.3 * len(rows)), layout="constrained")
     axes = figure.subplots()
     places = range(len(rows))
-    colours = ["#2b7bba" if row.met else "#d1603d" for row in rows]
+    colours = ["#2b7bba" if row.ratio >= 1 else "#d1603d" for row in rows]
     axes.barh(places, [row.ratio - 1 for row in rows], left=1, height=0.6, color=colours)
-    targets = [row.target for row in rows]
-    axes.plot(targets, places, "k|", markersize=14, markeredgewidth=2, label="target")
     for place, row in enumerate(rows):
-        right = 1.08 * max(row.ratio, row.target, 1)
-        axes.text(right, place, _times(row.ratio) + ("" if row.met else ", missed"), va="center")
-    extent = [1, *targets, *(row.ratio for row in rows)]
+        right = 1.08 * max(row.ratio, 1)
+        axes.text(right, place, _times(row.ratio), va="center")
+    extent = [1, *(row.ratio for row in rows)]
     axes.set(xscale="log", xlim=(0.8 * min(extent), 4 * max(extent)))
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.set_xlabel("the peer's time over ours")
@@ -126,6 +123,5 @@ def write_chart(path: Path, rows: Sequence[Row], about: dict[str, Any]) -> None:
     axes.axvline(1, color="grey", linewidth=0.8)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="upper right", frameon=False)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "nativeops"}):
         figure.savefig(path, metadata={"Date": None})

@@ -8,7 +8,7 @@ from torch import Tensor
 from nativeops.capi import check, ffi, lib, tensor
 
 from .lstm import TOLERANCES, largest_error
-from .measure import OURS, Contender, Goal, Results, Workload, sgemm_flops
+from .measure import OURS, Contender, Pairing, Results, Workload, sgemm_flops
 
 WHOLE = "one long call"
 
@@ -19,7 +19,7 @@ def _filled(struct: str, **fields: Any) -> Any:
     return ffi.new(f"{struct}*", {"struct_size": ffi.sizeof(struct), **views})
 
 
-def streaming(frames: int, cells: int, *, slowdown: float) -> Workload:
+def streaming(frames: int, cells: int) -> Workload:
     """One sequence with z given. The argument structs are filled before the clock starts."""
     z = torch.randn(frames, 1, 4 * cells)
     w = torch.randn(cells, 4 * cells) / cells**0.5
@@ -69,7 +69,7 @@ def streaming(frames: int, cells: int, *, slowdown: float) -> Workload:
     return Workload(
         f"{frames} C calls of T=1 B=1 H={cells}, packed",
         {OURS: in_calls_of(1), WHOLE: in_calls_of(frames)},
-        (Goal((WHOLE,), 1 / slowdown),),
+        (Pairing((WHOLE,)),),
         TOLERANCES,
         reference,
         largest_error,

@@ -15,7 +15,6 @@ from .automata import ctc
 from .lstm import lstm
 from .measure import Row, Workload, measure
 
-TARGET = 1.0
 POINT_SECONDS = 0.3
 
 # (T, B, H), with I = H. Every setting runs the first list; the default one runs both.
@@ -67,9 +66,9 @@ def _points(every: bool) -> Iterator[tuple[str, Callable[[], Workload]]]:
     for frames, sequences, cells in LSTM_SHAPES + (MORE_LSTM_SHAPES if every else []):
         for training in (True, False):
             shape = (frames, sequences, cells, cells)
-            yield "LSTM", partial(lstm, *shape, target=TARGET, training=training)
+            yield "LSTM", partial(lstm, *shape, training=training)
     for shape in CTC_SHAPES + (MORE_CTC_SHAPES if every else []):
-        yield "CTC", partial(ctc, *shape, target=TARGET, optax=False)
+        yield "CTC", partial(ctc, *shape, optax=False)
 
 
 def _run_points(name: str, threads: int, repeats: int | None) -> list[Row]:

@@ -13,7 +13,7 @@ import nativeops.torch
 from .measure import (
     OURS,
     Contender,
-    Goal,
+    Pairing,
     Results,
     Workload,
     copy_seconds,
@@ -70,9 +70,7 @@ def _exact(tensor: Tensor) -> Tensor:
     return tensor.detach().double().requires_grad_()
 
 
-def rnnt(
-    sequences: int, frames: int, length: int, labels: int, *, target: float, tdt_slowdown: float = 0
-) -> Workload:
+def rnnt(sequences: int, frames: int, length: int, labels: int, *, tdt: bool = False) -> Workload:
     """The summed loss and its gradient, from standard normal logits."""
     logits = torch.randn(sequences, frames, length + 1, labels, requires_grad=True)
     batch = _batch(sequences, frames, length, labels)
@@ -82,19 +80,19 @@ def rnnt(
         OURS: _contender(lambda scores: ours(scores, *batch), logits=logits),
         name: _contender(lambda scores: theirs(scores, *batch), logits=logits),
     }
-    goals = [Goal((name,), target)]
-    if tdt_slowdown:
+    pairings = [Pairing((name,))]
+    if tdt:
         # With these logits for its durations TDT is another loss, so it is only timed.
         wider = torch.randn(*logits.shape[:3], labels + len(DURATIONS), requires_grad=True)
         tdt = _contender(lambda scores: ours(scores, *batch, durations=DURATIONS), logits=wider)
         contenders["TDT"] = Contender(tdt.run, None)
-        goals.append(Goal((OURS,), 1 / tdt_slowdown, "TDT"))
+        pairings.append(Pairing((OURS,), "TDT"))
 
     first = [each[:1] for each in batch]
     return Workload(
         f"B={sequences} T={frames} L={length} D={labels}",
         contenders,
-        tuple(goals),
+        tuple(pairings),
         {"loss": 1e-4, "logits": 1e-2},  # torchaudio adds float32 logarithms
         lambda: _contender(lambda x: plain_loss(x, *first), logits=_exact(logits[:1])).run(),
         lambda own, exact: float((own["logits"][:1] - exact["logits"]).abs().max()),
@@ -102,9 +100,7 @@ def rnnt(
     )
 
 
-def joint(
-    sequences: int, frames: int, length: int, labels: int, width: int, *, target: float
-) -> Workload:
+def joint(sequences: int, frames: int, length: int, labels: int, width: int) -> Workload:
     """The summed loss of a tanh joiner with PyTorch's initial weights, and its four gradients."""
     layer = torch.nn.Linear(width, labels)
     inputs = {
@@ -129,7 +125,7 @@ def joint(
     return Workload(
         f"B={sequences} T={frames} L={length} D={labels} J={width}",
         {OURS: _contender(ours, **inputs), name: _contender(partial(joined, theirs), **inputs)},
-        (Goal((name,), target),),
+        (Pairing((name,)),),
         {"loss": 1e-4} | dict.fromkeys(inputs, 1e-2),
         _contender(partial(joined, plain_loss), **exact).run,
         lambda own, expected: max(relative_error(own[key], expected[key]) for key in inputs),

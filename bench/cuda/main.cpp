@@ -84,15 +84,15 @@ Job library_job(const LstmInputs& in, Path path) {
 // The loss and its gradient from logits. `args` has what is particular to the operation.
 template <class Args>
 Job gradient_job(const std::shared_ptr<Runner>& runner, const Floats& logits, Args args,
-                 SizeQuery<Args> query, nops_status (*operation)(nops_context*, const Args*)) {
+                 Operation<Args> operation) {
   Memory& memory = runner->memory;
   const Floats loss(logits.shape(1));
   args.kind = NOPS_KIND_LOGITS;
   args.scores = memory.copy_of(logits);
   args.d_scores = memory.copy_of(logits);
   args.loss = memory.copy_of(loss);
-  args.scratch = memory.bytes(sizes_of(runner->context, query, args).scratch_bytes);
-  return {[=] { check(operation(runner->context.get(), &args)); },
+  args.scratch = memory.bytes(sizes_of(runner->context, operation, args).scratch_bytes);
+  return {[=] { check(operation.run(runner->context.get(), &args)); },
           [=, &logits, &memory] {
             return std::vector{memory.read(args.loss.data, loss),
                                memory.read(args.d_scores.data, logits)};
@@ -103,8 +103,7 @@ Job library_job(const CtcInputs& in, Path path) {
   const auto runner = std::make_shared<Runner>(path);
   auto args = make_args<nops_ctc_loss_args>();
   args.targets = runner->memory.copy_of(in.targets);
-  return gradient_job(runner, in.logits, args, nops_ctc_loss_gradient_sizes,
-                      nops_ctc_loss_gradient);
+  return gradient_job(runner, in.logits, args, kCtcLossGradient);
 }
 
 struct GraphInputs {
@@ -116,8 +115,7 @@ Job library_job(const GraphInputs& in, Path path) {
   const auto runner = std::make_shared<Runner>(path);
   auto args = make_args<nops_full_sum_args>();
   args.fsa = {in.graph.bounds, runner->memory.copy_of(in.graph.buffer)};
-  return gradient_job(runner, in.logits, args, nops_full_sum_gradient_sizes,
-                      nops_full_sum_gradient);
+  return gradient_job(runner, in.logits, args, kFullSumGradient);
 }
 
 std::vector<Floats> results_of(const Job& job) {

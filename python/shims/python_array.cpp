@@ -53,6 +53,17 @@ bool is_lazily_negated(PyObject* array) {
   return answer != nullptr && Object(answer).get() == Py_True;
 }
 
+// PyTorch's gradients of zeros may have no memory. The address of a slice is then just its offset.
+bool lacks_memory(PyObject* array, const void* data, int64_t item_bytes) {
+  static PyObject* const name = interned("storage_offset");
+  constexpr uintptr_t kAboveAnyOffset = uintptr_t{1} << 44;
+  const auto address = reinterpret_cast<uintptr_t>(data);
+  if (address == 0 || address >= kAboveAnyOffset) return address == 0;
+  PyObject* offset = PyObject_CallMethodObjArgs(array, name, nullptr);
+  if (offset == nullptr) PyErr_Clear();
+  return offset != nullptr && PyLong_AsSize_t(Object(offset).get()) * item_bytes == address;
+}
+
 bool is_numpy_bfloat16(PyObject* array) {
   static PyObject* const name = interned("dtype");
   const Object dtype = attribute(array, name);
@@ -130,7 +141,9 @@ std::optional<ArrayView> ArrayReader::read_dlpack(PyObject* array) {
   if (given.strides != nullptr) std::copy_n(given.strides, given.rank, view.tensor.strides);
   if (on_gpu) view.tensor = nops_in_cuda(view.tensor);
   if (std::ranges::count(shape, 0) > 0) return view;
-  if (given.data == nullptr || !is_aligned(view.tensor.data, given.bits / 8)) return {};
+  if (lacks_memory(array, view.tensor.data, given.bits / 8) ||
+      !is_aligned(view.tensor.data, given.bits / 8))
+    return {};
   return is_lazily_negated(array) ? std::nullopt : std::optional(view);
 }
 

@@ -73,7 +73,7 @@ TEST_CASE("fsa: RETURNN's Baum-Welch results", "[fsa]") {
 
 TEST_CASE("fsa: OpenFst's values for the WSJ graphs", "[fsa]") {
   const std::string data = environment("NATIVEOPS_TEST_DATA");
-  if (data.empty()) NOPS_SKIP("set NATIVEOPS_TEST_DATA to a folder that holds wsj/");
+  if (data.empty()) NOPS_SKIP("NATIVEOPS_TEST_DATA is not set: see CONTRIBUTING.md for wsj/");
   struct Row {
     const char* graph;
     int64_t frames;

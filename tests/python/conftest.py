@@ -26,5 +26,5 @@ def rng():
 def test_data():
     folder = os.environ.get("NATIVEOPS_TEST_DATA")
     if not folder:
-        pytest.skip("NATIVEOPS_TEST_DATA is not set")
+        pytest.skip("NATIVEOPS_TEST_DATA is not set: CONTRIBUTING.md says where to get the data")
     return Path(folder)

@@ -1,6 +1,7 @@
 """Paths, subprocesses and small problems that several test files use."""
 
 import os
+import re
 import subprocess
 import sys
 import tracemalloc
@@ -32,6 +33,11 @@ def python(*arguments, env=None, cwd=None, returncode=0, timeout=900):
     )
     assert done.returncode == returncode, done.stdout + done.stderr
     return done
+
+
+def referenced():
+    """The last parts of the names that the Python reference shows."""
+    return re.findall(r"^::: .*\.(\w+)$", (ROOT / "docs/reference.md").read_text(), re.MULTILINE)
 
 
 def peak_bytes(function):

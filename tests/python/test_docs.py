@@ -1,13 +1,12 @@
 """The docs' Python runs, and the reference covers the package."""
 
 import inspect
-import re
 
 import pytest
 
-import nativeops
+import nativeops.torch
 import run_snippets
-from support import ROOT, python
+from support import ROOT, python, referenced
 
 PAGES = [p for p in (*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")) if run_snippets.snippets(p)]
 
@@ -25,8 +24,10 @@ def test_a_failing_snippet_is_reported_with_its_line(tmp_path):
     assert "AssertionError" in errors
 
 
-@pytest.mark.parametrize("name", nativeops.__all__)
-def test_public_name_is_documented(name):
-    assert inspect.getdoc(getattr(nativeops, name))
-    manual = "".join((ROOT / "docs" / page).read_text() for page in ("python.md", "debugging.md"))
-    assert re.search(rf"\b{name}\b", manual)
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [(each, name) for each in (nativeops, nativeops.torch) for name in each.__all__],
+)
+def test_public_name_is_documented(module, name):
+    assert inspect.getdoc(getattr(module, name))
+    assert name in referenced()

@@ -1,5 +1,7 @@
 """The replacement for torch.nn.LSTMCell."""
 
+from operator import itemgetter
+
 import torch
 from torch import Tensor, fx, nn
 
@@ -9,6 +11,9 @@ from nativeops.torch._inference import State, infer_frame, needs_no_operator
 from nativeops.torch._layer import LstmOutputs, Weights, in_dtype_of, run_layer
 from nativeops.torch._module import PYTORCHS_WAY, checked_state, pair, positive
 from nativeops.torch._tensors import floats
+
+_parameters_of = itemgetter("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+_NAMES = {"weight_ih", "weight_hh", "bias_ih", "bias_hh"}
 
 
 def summed_biases(
@@ -41,7 +46,12 @@ class LSTMCell(nn.LSTMCell):
 
     def _infer(self, x: Tensor, h: Tensor | None, c: Tensor | None) -> State | None:
         """The next state, unless the call needs the operator."""
-        w_in, w, ih, hh = self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh
+        if torch.compiler.is_compiling():
+            return None
+        # Reading a parametrised weight here would evaluate it twice.
+        if not (self._parameters.keys() >= _NAMES and _NAMES.isdisjoint(self.__dict__)):
+            return None
+        w_in, w, ih, hh = _parameters_of(self._parameters)
         if not (needs_no_operator(x, h, c, w_in, w, ih, hh) and w.dtype is torch.float32):
             return None
         values = {"x": x, "y0": h, "c0": c, "w.T": w, "w_in.T": w_in, "gate_order": "ifgo"}

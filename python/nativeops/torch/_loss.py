@@ -10,7 +10,7 @@ from nativeops._core.calls import Values, is_recording, run_unobserved
 from nativeops._core.descriptions import ENTRIES
 from nativeops._core.settings import is_checked
 from nativeops.torch._operator import Operator, kept
-from nativeops.torch._place import TorchPlace, place_of
+from nativeops.torch._place import TorchPlace, holds_its_values, place_of
 from nativeops.torch._watchers import is_plain, is_transformed, is_watched
 
 
@@ -104,7 +104,9 @@ def _take(ctx: Any, d_loss: Tensor) -> Tensor | None:
         factor = d_loss[..., None, None, None] if is_batch_major else d_loss[..., None]
         return None if is_rounded else scaled(ctx.held[0], factor)
     d_scores: Tensor = ctx.held.pop()
-    if d_scores.is_cpu:  # on a GPU, the kernel finds out whether they are ones
+    if d_scores.is_cpu and holds_its_values(
+        d_loss
+    ):  # on a GPU, the kernel finds out whether they are ones
         factors: Any = d_loss.tolist()
         if factors == 1 or factors == [1] * d_loss.numel():
             return d_scores

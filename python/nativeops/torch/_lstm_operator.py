@@ -64,17 +64,15 @@ def _new_outputs(x: Tensor, count: int, cells: int, outputs: int) -> Values:
 def _by_direction(values: Values, count: int) -> list[Values]:
     """Each direction's share of the values that are present."""
     present = {name: value for name, value in values.items() if value is not None}
-    shares = [present.copy() for _ in range(count)]
+    reverse = {name: present.pop(own, None) for name, own in _PER_DIRECTION.items()}
+    shares = [present] if count == 1 else [present, present.copy()]
     for name in (_STACKED | _SIDE_BY_SIDE) & present.keys():
         parts = values[name].unbind() if name in _STACKED else values[name].tensor_split(count, -1)
         for share, part in zip(shares, parts, strict=True):
             share[name] = part
     for share in shares[1:]:
-        for name, own in _PER_DIRECTION.items():
-            if own in present:
-                share[name] = present[own]
-            elif name in present:
-                del share[name]
+        for name in reverse.keys() & share.keys():
+            share[name] = reverse[name]
     return shares
 
 

@@ -17,7 +17,7 @@ from nativeops.torch._layer import LstmOutputs, in_dtype_of, run_layer
 from nativeops.torch._module_weights import PackableLSTM
 from nativeops.torch._private import allow_recurrent_module
 from nativeops.torch._tensors import Integers, as_tensor, floats
-from nativeops.torch._watchers import is_onnx_export
+from nativeops.torch._watchers import is_jit_tracing, is_onnx_export
 
 Sequences = TypeVar("Sequences", Tensor, PackedSequence)
 
@@ -46,7 +46,7 @@ def _in_order(state: State, order: Tensor | None) -> State:
 
 def _free_to_change(y: Tensor) -> Tensor:
     """Backward reads y, so the caller gets a copy that it may change in place."""
-    return y.clone() if y.requires_grad else y
+    return y.clone() if y.requires_grad or is_jit_tracing() else y  # a trace serves either mode
 
 
 def pair(hx: State) -> State:
@@ -231,7 +231,7 @@ class LSTM(PackableLSTM):
         frames = input.transpose(0, 1) if self.batch_first else input
         if hx is not None:
             hx = self._checked_state(hx, (frames.shape[1],), input)
-        if torch.is_grad_enabled() and not frames.is_contiguous():
+        if (torch.is_grad_enabled() or is_jit_tracing()) and not frames.is_contiguous():
             frames = frames.clone()  # PyTorch copies these too, which allows `input += y`
         y, state = self._run(frames, hx, lengths)
         y = _free_to_change(y)

@@ -218,6 +218,8 @@ class Operator:
 
     def _vmap(self, info: Any, axes: Sequence[int | None], *values: Any) -> tuple[Any, int]:
         """One call for each element."""
+        if not info.batch_size:
+            raise ValueError("nativeops cannot vmap over an axis of size 0")
         results = []
         for index in range(info.batch_size):
             pairs = zip(values, axes, strict=True)
@@ -233,7 +235,12 @@ class Operator:
 
 
 def _apply_transformable(name: str, *values: Any) -> Any:
-    return _by_name[name]._transformable.apply(*values)
+    try:
+        return _by_name[name]._transformable.apply(*values)
+    except RuntimeError as error:
+        if "Functionalize rule" not in str(error):  # that transform takes only operators
+            raise
+        return _by_name[name]._overload(*values)
 
 
 # The compiler's first stage cannot trace a Function that has `jvp`, but its second can run one.

@@ -38,16 +38,14 @@ class TorchPlace(Place):
             value = to_device(argument.name, int32(argument.name, value), self.device)
         elif argument.holds == "mask":
             value = to_device(argument.name, as_mask(value), self.device)
-        # Such a tensor's memory does not hold its values.
-        is_lazy = value.is_neg() or (not value.data_ptr() and value.numel() > 0)
-        if not is_lazy and has_layout(argument, value.shape, value.stride(), 1):
+        if holds_its_values(value) and has_layout(argument, value.shape, value.stride(), 1):
             return value
         if value.dim() == 3 or argument.is_matrix:  # so that its gradient has the same layout
             return laid_out_like(value, value.shape, value.dtype).copy_(value)
         return value.new_empty(value.shape).copy_(value)
 
     def export(self, array: Any) -> Any:
-        is_memory = isinstance(array, Tensor) and (array.data_ptr() or not array.numel())
+        is_memory = isinstance(array, Tensor) and holds_its_values(array)
         return torch.to_dlpack(array) if is_memory else None  # type: ignore[attr-defined]
 
     def empty(self, argument: Argument, shape: Sequence[int], like: Tensor | None) -> Tensor:
@@ -74,6 +72,12 @@ class TorchPlace(Place):
         """Refuses bad lengths on their way to a GPU, where C could only set a status."""
         if self.gpu >= 0 and lengths is not None and lengths.is_cpu:
             check_range(name, int32(name, lengths), limit)
+
+
+def holds_its_values(tensor: Tensor) -> bool:
+    """PyTorch may owe a tensor its minus sign, and a gradient of zeros may have no memory."""
+    has_memory = tensor.data_ptr() != tensor.storage_offset() * tensor.element_size()
+    return not tensor.numel() or (has_memory and not tensor.is_neg())
 
 
 def laid_out_like(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:

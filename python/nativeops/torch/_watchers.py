@@ -14,7 +14,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _PLAIN = (Tensor, torch.nn.Parameter)
 _PROBE = torch.empty(0, device="cpu")
 # Neither exists in every release.
-_is_jit_tracing: Callable[[], bool] = getattr(torch.jit, "is_tracing", lambda: False)
+is_jit_tracing: Callable[[], bool] = getattr(torch.jit, "is_tracing", lambda: False)
 is_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", lambda: False)
 
 
@@ -26,12 +26,12 @@ def run_while_compiling(function: Function) -> Function:
 
 def is_traced() -> bool:
     """Whether the call is being compiled, exported or traced by TorchScript."""
-    return torch.compiler.is_compiling() or _is_jit_tracing()
+    return torch.compiler.is_compiling() or is_jit_tracing()
 
 
 def may_be_stored() -> bool:
     """Whether the call goes into a graph that can be saved, and then run with or without grad."""
-    return is_exporting() or _is_jit_tracing()
+    return is_exporting() or is_jit_tracing()
 
 
 def is_watched() -> bool:

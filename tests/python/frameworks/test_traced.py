@@ -9,7 +9,7 @@ import pytest
 from framework_helpers import Jax, TensorFlow, close
 
 import nativeops
-from support import ROOT, ctc_inputs, lstm_inputs, normal
+from support import ctc_inputs, lstm_inputs, normal, referenced
 
 
 @pytest.fixture(params=[Jax, TensorFlow])
@@ -275,7 +275,6 @@ def test_arguments_are_refused_as_in_numpy(framework, rng):
 
 
 def test_public_names_are_documented(framework):
-    page = (ROOT / "docs" / f"{type(framework).__name__.lower()}.md").read_text()
     for name in framework.ops.__all__:
         assert inspect.getdoc(getattr(framework.ops, name))
-        assert f"`{name}" in page
+        assert name in referenced()

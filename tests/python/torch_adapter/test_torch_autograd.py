@@ -191,3 +191,18 @@ def test_a_value_that_needs_a_gradient_is_not_copied_without_a_word():
         nt.rnnt_loss(rows_like(leaf()), TARGETS, None, None, 0, delay_penalty=weights[0])
     nt.full_sum_loss(leaf(), FSA, kind="cost", weights=list(weights)).sum().backward()
     assert weights.grad.all()
+
+
+def test_gradients_of_zeros_that_have_no_memory():
+    """sgn gives those, and a slice of one has neither memory nor a null address."""
+    lstm, x = nt.LSTM(4, 5, 2, bidirectional=True), leaf()
+    y, (h, _) = lstm(x)
+    losses = nt.ctc_loss(x, TARGETS, LENGTHS, (2, 1), reduction="none")
+    (y.sgn().sum() + h.sgn().sum() + torch.cat([torch.ones(2), losses]).sgn().sum()).backward()
+    assert not any(each.grad.any() for each in (x, *lstm.parameters()))
+
+
+@every_loss
+def test_functionalize(loss_of):
+    x = leaf().detach()
+    torch.testing.assert_close(func.functionalize(loss_of)(x), loss_of(x))

@@ -74,3 +74,14 @@ def test_the_state_is_no_view():
             h, _ = cell(x)
         h += cell.bias_ih[:4]
         assert h.requires_grad
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_a_parametrisation_is_evaluated_once_a_call(mode):
+    cell, calls = nt.LSTMCell(3, 4), []
+    counter = torch.nn.Identity()
+    torch.nn.utils.parametrize.register_parametrization(cell, "weight_hh", counter)
+    counter.register_forward_hook(lambda *_: calls.append(1))
+    with mode():
+        cell(torch.ones(2, 3))
+    assert len(calls) == 1

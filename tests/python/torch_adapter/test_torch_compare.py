@@ -26,18 +26,18 @@ def measured(compare, workload):
     return compare.measure("tiny", workload, repeats=1, budget_seconds=0, times_only=False)
 
 
-def test_reports_every_goal(compare, tmp_path):
+def test_reports_every_pairing(compare, tmp_path):
     workloads = [
-        compare.lstm(9, 3, 4, 5, target=0.001, ragged=True, slowdowns={"lowmem": 1000}),
-        compare.streaming(5, 8, slowdown=1000),
-        compare.ctc(9, 2, 5, 3, target=1e9, optax=False),
+        compare.lstm(9, 3, 4, 5, ragged=True, variants=["lowmem"]),
+        compare.streaming(5, 8),
+        compare.ctc(9, 2, 5, 3, optax=False),
     ]
     rows = []
     for workload in workloads:
         rows += measured(compare, workload)
     assert [row.ours.name for row in rows] == ["nativeops", "lowmem", "nativeops", "nativeops"]
     assert all(0 < row.ours.error < 1e-5 for row in rows)
-    assert compare.report.table(rows).splitlines()[-1].count("MISSED") == 1
+    assert all(row.ratio == row.peer.seconds / row.ours.seconds for row in rows)
 
     about = compare.report.machine()
     compare.report.write_json(tmp_path / "rows.json", rows, about)
@@ -47,15 +47,15 @@ def test_reports_every_goal(compare, tmp_path):
 
 
 def test_alignment_and_lexicon_workloads(compare):
-    rows = measured(compare, compare.noise(40, 5, 9, target=1))
+    rows = measured(compare, compare.noise(40, 5, 9))
     rows += measured(compare, compare.lexicon(40, 2, 9, 3))
     assert [row.ours.error for row in rows] == [0, None, None]
     assert "tiny, gaps" in compare.report.table(rows)
 
 
 def test_transducer_workloads(compare):
-    workloads = [compare.rnnt(2, 6, 3, 5, target=1, tdt_slowdown=2)]
-    workloads.append(compare.joint(2, 6, 3, 5, 4, target=1))
+    workloads = [compare.rnnt(2, 6, 3, 5, tdt=True)]
+    workloads.append(compare.joint(2, 6, 3, 5, 4))
     rows = []
     for workload in workloads:
         rows += measured(compare, workload)
@@ -65,9 +65,8 @@ def test_transducer_workloads(compare):
 
 @pytest.mark.parametrize(("frames", "bidirectional"), [(1, False), (5, False), (5, True)])
 def test_inference_beside_onnx_runtime(compare, frames, bidirectional):
-    targets = {"float32": 1, "int8": 1, "float16": 1}
     rows = measured(
-        compare, compare.inference(frames, 3, 24, **targets, bidirectional=bidirectional)
+        compare, compare.inference(frames, 3, 24, float16=True, bidirectional=bidirectional)
     )
     float32, int8, float16 = rows
     assert max(float32.ours.error, float32.peer.error) < 1e-5 < float16.ours.error < 1e-3
@@ -80,17 +79,23 @@ def test_inference_beside_onnx_runtime(compare, frames, bidirectional):
     ]
 
 
+@pytest.mark.parametrize("layout", ["views", "copied", "module"])
+def test_one_frame_in_awkward_layouts(compare, layout):
+    assert measured(compare, compare.inference(1, 1, 24, layout=layout))[0].ours.error < 1e-5
+
+
 @pytest.mark.parametrize(
     ("name", "arguments", "options"),
     [
-        ("cell", (2, 8), {"target": 1}),
+        ("cell", (2, 8), {}),
+        ("cell", (2, 8), {"views": True}),
         (
             "ctc_in",
-            ("tensorflow", 9, 2, 5, 3, {"TensorFlow": 1, "TensorFlow, sparse labels": 1}),
+            ("tensorflow", 9, 2, 5, 3, ("TensorFlow", "TensorFlow, sparse labels")),
             {},
         ),
-        ("ctc_in", ("jax", 9, 2, 5, 3, {"optax": 1}), {}),
-        ("keras_lstm", (6, 2, 4), {"target": 1}),
+        ("ctc_in", ("jax", 9, 2, 5, 3, ("optax",)), {}),
+        ("keras_lstm", (6, 2, 4), {}),
     ],
 )
 def test_workloads_in_each_framework(compare, monkeypatch, name, arguments, options):
@@ -102,14 +107,14 @@ def test_workloads_in_each_framework(compare, monkeypatch, name, arguments, opti
 def test_a_ceiling_counts_edges(compare, monkeypatch):
     monkeypatch.setattr("compare.automata.sgemm_flops", lambda: 1)
     edges = len(nativeops.ctc_fsa([[1]], None).weights)
-    assert compare.ctc(9, 2, 5, 1, target=1, optax=False).floor_seconds() == 4 * 9 * 2 * edges
+    assert compare.ctc(9, 2, 5, 1, optax=False).floor_seconds() == 4 * 9 * 2 * edges
 
 
 def test_refuses_results_that_disagree(compare, monkeypatch):
     real = nativeops.torch.ctc_loss
     monkeypatch.setattr(nativeops.torch, "ctc_loss", lambda *a, **k: 1.001 * real(*a, **k))
     with pytest.raises(compare.DisagreementError, match="differ in loss"):
-        measured(compare, compare.ctc(9, 2, 5, 3, target=1, optax=False))
+        measured(compare, compare.ctc(9, 2, 5, 3, optax=False))
 
 
 def test_the_gpu_benchmarks_rehearse_on_the_cpu():

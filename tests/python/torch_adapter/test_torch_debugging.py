@@ -13,6 +13,7 @@ from torch_losses import (
 )
 
 import nativeops
+import nativeops.torch as nt
 
 
 def recorded(folder):
@@ -53,3 +54,10 @@ def test_recordings_name_the_caller_and_replay(device, loss_of, tmp_path):
     assert backward["file"] == __file__
     assert "saved" not in backward["inputs"]
     assert [call.outcome for call in nativeops.replay(tmp_path)] == ["agrees"] * 2
+
+
+@pytest.mark.parametrize("options", [{}, {"proj_size": 2, "bias": False}])
+def test_each_direction_replays(options, tmp_path):
+    with nativeops.record(tmp_path):
+        nt.LSTM(4, 5, bidirectional=True, **options)(leaf())[0].sum().backward()
+    assert [call.outcome for call in nativeops.replay(tmp_path)] == ["agrees"] * 4

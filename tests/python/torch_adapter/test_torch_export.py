@@ -107,3 +107,12 @@ def test_a_compiler_that_was_imported_before_is_told_at_once():
         compiled(x)
     allow_recurrent_module(type(lstm))
     assert compiled(x) == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_a_trainable_lstm_passes_the_check_of_its_trace(batch_first):
+    lstm, x = nt.LSTM(4, 5, batch_first=batch_first), torch.randn(3, 2, 4)
+    results = [each(x)[0].sum() for each in (torch.jit.trace(lstm, x), lstm)]
+    torch.testing.assert_close(*(torch.autograd.grad(each, lstm.weight_hh_l0) for each in results))

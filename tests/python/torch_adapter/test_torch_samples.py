@@ -1,4 +1,4 @@
-"""PyTorch's own test samples pass, or docs/migrating.md says why not."""
+"""PyTorch's own test samples pass, or docs/pytorch.md says why not."""
 
 import re
 from pathlib import Path
@@ -11,7 +11,7 @@ from support import ROOT, python
 @needs_newer_pytorch
 def test_the_manual_lists_every_outcome():
     printed = python(Path(__file__).with_name("pytorch_samples.py")).stdout
-    page = (ROOT / "docs/migrating.md").read_text()
+    page = (ROOT / "docs/pytorch.md").read_text()
     table = page.partition("### PyTorch's own test samples")[2].partition("\n#")[0]
     listed = {
         f"{name},{group},{outcome}"
