@@ -115,9 +115,10 @@ template <class T>
 class Array {
  public:
   Array() = default;
+  explicit Array(int64_t size) { reshape(size); }
   template <class... Extents>
-  explicit Array(int64_t first, Extents... others) {
-    reshape(first, others...);
+  Array(int64_t first, int64_t second, Extents... others) {
+    reshape(first, second, others...);
   }
 
   // Keeps the memory where it is large enough. New elements are zero.
