@@ -14,7 +14,6 @@ validation:
   anchors: warn
 markdown_extensions: [pymdownx.superfences, pymdownx.highlight]
 plugins:
-  - offline
   - search
   - mkdocstrings:
       handlers:
