@@ -67,7 +67,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "hour": lambda: speech(12, "viterbi"),
     "noise": lambda: noise(70000, 30, 15500),
     "lexicon": lambda: lexicon(500, 32, 40, 20),
-    "rnnt-bpe": lambda: rnnt(4, 320, 68, 500, tdt=True),
+    "rnnt-bpe": lambda: rnnt(4, 320, 68, 500, with_tdt=True),
     "rnnt-chars": lambda: rnnt(16, 150, 40, 29),
     "rnnt-wide": lambda: rnnt(2, 200, 50, 5000),
     "joint": lambda: joint(4, 320, 68, 500, 512),

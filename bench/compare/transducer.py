@@ -70,7 +70,9 @@ def _exact(tensor: Tensor) -> Tensor:
     return tensor.detach().double().requires_grad_()
 
 
-def rnnt(sequences: int, frames: int, length: int, labels: int, *, tdt: bool = False) -> Workload:
+def rnnt(
+    sequences: int, frames: int, length: int, labels: int, *, with_tdt: bool = False
+) -> Workload:
     """The summed loss and its gradient, from standard normal logits."""
     logits = torch.randn(sequences, frames, length + 1, labels, requires_grad=True)
     batch = _batch(sequences, frames, length, labels)
@@ -81,7 +83,7 @@ def rnnt(sequences: int, frames: int, length: int, labels: int, *, tdt: bool = F
         name: _contender(lambda scores: theirs(scores, *batch), logits=logits),
     }
     pairings = [Pairing((name,))]
-    if tdt:
+    if with_tdt:
         # With these logits for its durations TDT is another loss, so it is only timed.
         wider = torch.randn(*logits.shape[:3], labels + len(DURATIONS), requires_grad=True)
         tdt = _contender(lambda scores: ours(scores, *batch, durations=DURATIONS), logits=wider)

@@ -54,7 +54,7 @@ def test_alignment_and_lexicon_workloads(compare):
 
 
 def test_transducer_workloads(compare):
-    workloads = [compare.rnnt(2, 6, 3, 5, tdt=True)]
+    workloads = [compare.rnnt(2, 6, 3, 5, with_tdt=True)]
     workloads.append(compare.joint(2, 6, 3, 5, 4))
     rows = []
     for workload in workloads:
