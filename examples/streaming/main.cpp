@@ -6,6 +6,7 @@
 // raw floats. With one direction each frame is answered at once; two need the whole input first.
 #include <cstdio>
 #include <nativeops/nativeops.hpp>
+#include <regex>
 
 #include "safetensors.h"
 
@@ -41,6 +42,14 @@ Direction pack_direction(const Context& context, const Lookup& weight) {
 
 std::vector<Layer> load(const Context& context, const Safetensors& file,
                         const std::string& prefix) {
+  const std::regex plain("(weight_(ih|hh|hr)|bias_(ih|hh))_l[0-9]+(_reverse)?");
+  for (const std::string& name : file.names()) {
+    if (name.rfind(prefix, 0) != 0 || std::regex_match(name.substr(prefix.size()), plain)) continue;
+    throw std::runtime_error(
+        name +
+        " is no plain parameter of an LSTM. For a part of a model, give its PREFIX, with the last "
+        "dot. Remove pruning and parametrisations, and do not quantise, before saving");
+  }
   std::vector<Layer> layers;
   for (;;) {
     Layer layer;
@@ -102,11 +111,7 @@ int main(int argc, char** argv) try {
   const Context context;
   Workspace workspace;
   std::vector<Layer> layers = load(context, file, prefix);
-  if (layers.empty()) {
-    throw std::runtime_error(
-        "the file has no " + prefix +
-        "weight_hh_l0. If the LSTM is a part of a model, give its PREFIX, with the last dot");
-  }
+  if (layers.empty()) throw std::runtime_error("the file has no " + prefix + "weight_hh_l0");
   const int64_t width = file.read(prefix + "weight_ih_l0").shape(1);
   for (Floats x; (x = read_frames(width, layers[0].size() == 2)).size() > 0;) {
     const Floats y = forward(context, workspace, layers, x);

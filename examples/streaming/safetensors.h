@@ -22,6 +22,14 @@ class Safetensors {
     data_.erase(0, sizeof length + length);
   }
 
+  [[nodiscard]] std::vector<std::string> names() const {
+    std::vector<std::string> all;
+    for (const auto& entry : header_.items()) {
+      if (entry.key() != "__metadata__") all.push_back(entry.key());
+    }
+    return all;
+  }
+
   // An array without a shape if the file lacks the name.
   [[nodiscard]] nativeops::Floats read(const std::string& name) const {
     if (!header_.contains(name)) return {};

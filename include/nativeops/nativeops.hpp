@@ -110,7 +110,8 @@ struct AlignedAllocator {
   friend bool operator!=(AlignedAllocator, AlignedAllocator) { return false; }
 };
 
-// A dense row-major array that owns its values. Until it is given a shape, its tensor is absent.
+// A dense row-major array that owns its values. Its constructors take a shape, in braces too, and
+// give zeros. Until it has a shape, its tensor is absent.
 template <class T>
 class Array {
  public:
@@ -130,7 +131,8 @@ class Array {
     return tensor();
   }
 
-  [[nodiscard]] nops_tensor tensor() const {
+  [[nodiscard]] nops_tensor tensor() const&& = delete;  // the view would outlive the values
+  [[nodiscard]] nops_tensor tensor() const& {
     nops_tensor whole = layout_;
     whole.data = const_cast<T*>(values_.data());
     return whole;
@@ -250,7 +252,8 @@ struct Automata {
     return {edges.tensor(), weights.tensor(), start_end_states.tensor(), final_states.tensor(),
             final_weights.tensor()};
   }
-  [[nodiscard]] nops_fsa prepared() const { return {bounds, buffer.tensor()}; }
+  [[nodiscard]] nops_fsa prepared() const&& = delete;
+  [[nodiscard]] nops_fsa prepared() const& { return {bounds, buffer.tensor()}; }
 
   void prepare() {
     auto args = make_args<nops_fsa_prepare_args>();

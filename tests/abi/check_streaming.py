@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 from safetensors.torch import save
+from torch.nn.utils import prune
 
 INT8_BOUND = 1.5e-2
 
@@ -33,6 +34,7 @@ def check(program, folder):
 
     torch.save(lstm.state_dict(), folder / "lstm.pt")
     model = save(lstm.state_dict())
+    pruned = prune.l1_unstructured(torch.nn.LSTM(40, 8, 2), "weight_hh_l1", 0.3)
     assert stream(model, b"").returncode == 0
     for wrong_model, wrong_frames, message in [
         (b"", frames, b"not a safetensors file"),
@@ -40,6 +42,7 @@ def check(program, folder):
         (model[:-1], frames, b"the file ends within"),
         (model.replace(b"[400,40]", b"[900,40]"), frames, b"of its stated size"),
         (whole, frames, b"give its PREFIX"),
+        (save(pruned.state_dict()), frames, b"Remove pruning"),
         (save(lstm.half().state_dict()), frames, b"after .float()"),
         (model, frames[:-1], b"ends within a frame"),
     ]:
