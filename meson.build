@@ -30,8 +30,11 @@ if not cpp.has_function('omp_get_max_threads', prefix: '#include <omp.h>', depen
   error('This compiler has no OpenMP. For Clang, install libomp-dev.')
 endif
 threads = dependency('threads')
-# Highway is used header-only, with a kernel table of our own.
-highway = dependency('libhwy').partial_dependency(compile_args: true, includes: true)
+# Highway is used header-only, with a kernel table of our own. Its assertions need its library.
+highway = declare_dependency(
+  compile_args: '-DHWY_IS_DEBUG_BUILD=0',
+  dependencies: dependency('libhwy').partial_dependency(compile_args: true, includes: true),
+)
 
 subdir('kernels')  # simd_objects, simd_defines, scalar_sources, cuda_kernels
 subdir('src')  # host_sources, cuda_host_sources
