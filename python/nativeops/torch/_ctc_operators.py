@@ -32,7 +32,7 @@ class OnTargets(Operator):
         place.check_lengths("target_lens", counts, given["targets"].shape[1])
         try:
             return super().compute(given, place)
-        except NotInt32Error:  # which is no fault in the padding of the targets
+        except NotInt32Error:  # the padding of the targets may hold anything, so try without it
             return super().compute(given | {"targets": padded_targets(targets, counts)}, place)
 
 

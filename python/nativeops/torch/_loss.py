@@ -104,9 +104,8 @@ def _take(ctx: Any, d_loss: Tensor) -> Tensor | None:
         factor = d_loss[..., None, None, None] if is_batch_major else d_loss[..., None]
         return None if is_rounded else scaled(ctx.held[0], factor)
     d_scores: Tensor = ctx.held.pop()
-    if d_scores.is_cpu and holds_its_values(
-        d_loss
-    ):  # on a GPU, the kernel finds out whether they are ones
+    # On a GPU, the kernel finds out whether they are ones.
+    if d_scores.is_cpu and holds_its_values(d_loss):
         factors: Any = d_loss.tolist()
         if factors == 1 or factors == [1] * d_loss.numel():
             return d_scores
