@@ -71,8 +71,10 @@ def _by_direction(values: Values, count: int) -> list[Values]:
         for share, part in zip(shares, parts, strict=True):
             share[name] = part
     for share in shares[1:]:
-        for name in reverse.keys() & share.keys():
-            share[name] = reverse[name]
+        for name, own in reverse.items():
+            share.pop(name, None)
+            if own is not None:
+                share[name] = own
     return shares
 
 
